@@ -1,0 +1,1 @@
+"""Baton: one language model served from a pool of prefill workers and a pool of decode workers."""

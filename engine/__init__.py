@@ -1,0 +1,1 @@
+"""What both roles need: models, the block pool, the step loop and sampling."""

@@ -1,0 +1,1 @@
+"""What processes agree on: messages, settings, fingerprints and block hashes."""
