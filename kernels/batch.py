@@ -1,0 +1,38 @@
+"""A step's segments, laid end to end as one run of tokens.
+
+On a GPU every length is read from device memory, so one CUDA graph serves any segments that fit its
+tensors. Segments with a count of 0, and tokens past the last segment, are padding.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """All int32."""
+
+    segments: Tensor  # [segments, 3 or more]: row, start, count
+    ends: Tensor  # [segments]: the index just past each segment's last token
+    token_ids: Tensor  # [tokens]; 0 for padding
+    positions: Tensor  # [tokens]; 0 for padding
+    owners: Tensor  # [tokens]: the index of each token's segment; -1 for padding
+
+
+def expand(segments: Tensor, token_table: Tensor, tokens: int) -> Batch:
+    """Lay out `segments` as `tokens` tokens, with their ids from `token_table[row, position]`."""
+    rows, starts, counts = segments[:, :3].unbind(1)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    owners = torch.repeat_interleave(counts)
+    positions = torch.arange(len(owners), dtype=torch.int32) + (starts + counts - ends)[owners]
+    padding = (0, tokens - len(owners))
+    return Batch(
+        segments,
+        ends,
+        F.pad(token_table[rows[owners], positions], padding),
+        F.pad(positions, padding),
+        F.pad(owners, padding, value=-1),
+    )
