@@ -1,0 +1,1 @@
+"""The runner: it turns step plans into work on a device."""
