@@ -6,6 +6,7 @@ the order they are launched, and a sampled token is stored in its row, so a step
 before the one that samples its input has been read.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -91,10 +92,24 @@ class StepCosts:
     context_token_s: float  # for each token of KV that a one-token segment reads
     pair_s: float  # for each (query, key) pair of a longer segment
 
+    def seconds(self, tokens: int, context_tokens: int = 0, pairs: int = 0) -> float:
+        index = bisect_left(self.by_tokens, (tokens,))
+        size, seconds = self.by_tokens[min(index, len(self.by_tokens) - 1)]
+        if tokens > size:
+            seconds *= tokens / size
+        elif index and not self.padded:
+            below, below_s = self.by_tokens[index - 1]
+            seconds = below_s + (seconds - below_s) * (tokens - below) / (size - below)
+        return seconds + self.context_token_s * context_tokens + self.pair_s * pairs
+
+
+def attended_pairs(start: int, count: int) -> int:
+    return count * start + count * (count + 1) // 2
+
 
 @dataclass(frozen=True, slots=True)
 class KvRegion:
-    """Memory that holds KV blocks, block `i` in the `block_bytes` from `address + i * block_bytes`."""
+    """Memory that holds KV blocks. Block `i` starts at `address + i * block_bytes`."""
 
     address: int
     blocks: int

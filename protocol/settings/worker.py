@@ -2,7 +2,14 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from baton.protocol.settings.section import Section
 
@@ -31,6 +38,8 @@ class KvSettings(Section):
     """The part of a GPU's memory that its workers fill, between them."""
     cpu_bytes: PositiveInt = 1 << 30
     """The size of a CPU worker's pool."""
+    host_bytes: NonNegativeInt = 0
+    """Host memory that each worker pins as a second cache, for blocks that it would evict."""
 
     @field_validator("block_size")
     @classmethod

@@ -1,0 +1,1 @@
+"""Moves KV blocks between workers under leases. Only this package imports NIXL."""

@@ -1,0 +1,221 @@
+"""The transport, on one NIXL agent: notifications carry lease messages, and READs carry blocks.
+
+Only the thread that made it may use it. A peer is never unloaded while a read from it is in flight,
+because NIXL would then report the read as failed though it could still write.
+"""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from msgspec import Struct, msgpack
+
+from baton.engine.block_pool import block_runs
+from baton.engine.plan import KvRegion
+from baton.kv_transfer.actions import StartRead
+from baton.protocol.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_PROBE_ROUNDS = 3  # the first pays for connecting, so the best one counts
+_WAKE = b"\0"  # some links move data only while the lender polls, which this prompts it to do
+_ENVIRONMENT = {
+    "NIXL_LOG_LEVEL": "ERROR",
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # without it, reads between GPUs are 500 times slower
+    "UCX_TCP_CONN_NB": "y",  # connecting to an unreachable peer must not block heartbeats
+}
+
+_Span = tuple[int, int, int]  # address, bytes, device index
+
+
+class _Endpoint(Struct, frozen=True):
+    metadata: bytes
+    regions: list[KvRegion]  # block numbers run on from one region to the next
+
+
+@dataclass(slots=True)
+class _Read:
+    peer: str
+    size_bytes: int
+    started_s: float
+    handles: list[Any]
+    ok: bool = True
+    probes_left: int | None = None  # None for a read of KV
+
+
+class NixlTransport:
+    def __init__(self, name: str, backend: str, regions: list[KvRegion], scratch: KvRegion) -> None:
+        """Reads land in `regions[0]`. Links are measured by reading into `scratch`."""
+        for variable, value in _ENVIRONMENT.items():
+            os.environ.setdefault(variable, value)
+        import nixl
+
+        self._errors = tuple(
+            error
+            for error in vars(nixl).values()
+            if isinstance(error, type) and issubclass(error, Exception)
+        )
+        # NIXL's own progress thread would spin a whole core, so we poll instead.
+        config = nixl.nixl_agent_config(enable_prog_thread=False, backends=[backend])
+        self._agent = nixl.nixl_agent(name, config)
+        if backend not in self._agent.backends:
+            known = ", ".join(self._agent.get_plugin_list())
+            raise UserError(f"transfer.backend is {backend!r}, but NIXL has only {known} here")
+        for region in (*regions, scratch):
+            span = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
+            self._agent.register_memory([span], _memory_kind(region))
+        self.endpoint = msgpack.encode(_Endpoint(self._agent.get_agent_metadata(), regions))
+        self.link_bytes_per_s: dict[str, float] = {}  # replaced whole, for other threads to read
+        self.last_traffic_s = 0.0
+        self._pool, self._scratch = regions[0], scratch
+        self._peers: dict[str, _Endpoint] = {}
+        self._loaded: set[str] = set()
+        self._reads: dict[int, _Read] = {}
+        self._probe_ids = count(-1, -1)
+
+    def connect(self, peer: str, endpoint: bytes) -> None:
+        if peer not in self._peers:
+            self._peers[peer] = msgpack.decode(endpoint, type=_Endpoint)
+            self._probe(peer, _PROBE_ROUNDS)
+
+    def disconnect(self, peer: str) -> None:
+        self._peers.pop(peer, None)
+        self.link_bytes_per_s = {k: v for k, v in self.link_bytes_per_s.items() if k != peer}
+        self._unload(peer)
+
+    def send(self, peer: str, message: bytes) -> None:
+        self.last_traffic_s = time.monotonic()
+        try:
+            if self._load(peer):
+                self._agent.send_notif(peer, message)
+        except self._errors as error:
+            log.warning("cannot reach %s: %s", peer, error)
+            self._unload(peer)
+
+    def receive(self) -> list[tuple[str, bytes]]:
+        notifications = self._agent.get_new_notifs()
+        if notifications:
+            self.last_traffic_s = time.monotonic()
+        return [(peer, m) for peer, inbox in notifications.items() for m in inbox if m != _WAKE]
+
+    def start_read(self, read: StartRead) -> None:
+        endpoint = self._peers.get(read.peer)
+        parts = list(_parts(endpoint.regions, self._pool, read)) if endpoint else []
+        self._start(read.lease, read.peer, parts)
+
+    def ended_reads(self) -> list[tuple[int, bool]]:
+        ended = []
+        for key, read in list(self._reads.items()):
+            read.handles = [handle for handle in read.handles if self._running(read, handle)]
+            if read.handles:
+                continue
+            del self._reads[key]
+            self.last_traffic_s = time.monotonic()
+            if read.ok and read.peer in self._peers:
+                self._measured(read)
+            else:
+                self._unload(read.peer)
+            if read.probes_left is None:
+                ended.append((key, read.ok))
+            elif read.probes_left and read.ok:
+                self._probe(read.peer, read.probes_left)
+        return ended
+
+    @property
+    def reading(self) -> bool:
+        return bool(self._reads)
+
+    def _start(
+        self, key: int, peer: str, parts: list[tuple[str, list[_Span], list[_Span]]]
+    ) -> None:
+        size = sum(span[1] for _, sources, _ in parts for span in sources)
+        self._reads[key] = read = _Read(peer, size, time.monotonic(), [])
+        try:
+            read.ok = self._load(peer)
+            for kind, sources, targets in parts:
+                local = self._agent.get_xfer_descs(targets, _memory_kind(self._pool))
+                remote = self._agent.get_xfer_descs(sources, kind)
+                handle = self._agent.initialize_xfer("READ", local, remote, peer)
+                self._agent.transfer(handle)
+                read.handles.append(handle)
+        except self._errors as error:
+            log.warning("cannot read from %s: %s", peer, error)
+            read.ok = False
+
+    def _running(self, read: _Read, handle: Any) -> bool:
+        try:
+            state = self._agent.check_xfer_state(handle)
+        except self._errors as error:
+            log.warning("a read from %s failed: %s", read.peer, error)
+            state = "ERR"
+        if state == "PROC":
+            return True
+        read.ok &= state == "DONE"
+        handle.release()
+        return False
+
+    def _probe(self, peer: str, rounds: int) -> None:
+        if (endpoint := self._peers.get(peer)) is None:
+            return
+        there, here = endpoint.regions[0], self._scratch
+        size = min(there.blocks * there.block_bytes, here.blocks * here.block_bytes)
+        source, target = (there.address, size, there.gpu or 0), (here.address, size, here.gpu or 0)
+        self.send(peer, _WAKE)
+        self._start(key := next(self._probe_ids), peer, [(_memory_kind(there), [source], [target])])
+        self._reads[key].probes_left = rounds - 1
+
+    def _measured(self, read: _Read) -> None:
+        rate = read.size_bytes / (time.monotonic() - read.started_s)
+        known = self.link_bytes_per_s.get(read.peer, rate)
+        if read.probes_left == _PROBE_ROUNDS - 1:
+            return
+        if read.probes_left is not None:
+            rate = max(rate, known)
+        elif read.size_bytes >= self._scratch.block_bytes:
+            rate = 0.8 * known + 0.2 * rate
+        else:
+            return  # a small read measures latency, not the link
+        self.link_bytes_per_s = self.link_bytes_per_s | {read.peer: rate}
+
+    def _load(self, peer: str) -> bool:
+        """Connect if need be: after a failure, the next use of a peer tries afresh."""
+        if (endpoint := self._peers.get(peer)) is None:
+            return False
+        if peer not in self._loaded:
+            self._agent.add_remote_agent(endpoint.metadata)
+            self._loaded.add(peer)
+        return True
+
+    def _unload(self, peer: str) -> None:
+        if peer in self._loaded and all(read.peer != peer for read in self._reads.values()):
+            self._loaded.remove(peer)
+            try:
+                self._agent.remove_remote_agent(peer)
+            except self._errors as error:  # NIXL drops a disconnected peer by itself
+                log.debug("%s was already unloaded: %s", peer, error)
+
+
+def _memory_kind(region: KvRegion) -> str:
+    return "DRAM" if region.gpu is None else "VRAM"
+
+
+def _parts(
+    regions: list[KvRegion], pool: KvRegion, read: StartRead
+) -> Iterator[tuple[str, list[_Span], list[_Span]]]:
+    """The read's spans in each of the peer's regions. A run of blocks on both sides is one span."""
+    first, size = 0, pool.block_bytes
+    for region in regions:
+        runs = block_runs(
+            (source - first, target)
+            for source, target in zip(read.sources, read.targets, strict=True)
+            if first <= source < first + region.blocks
+        )
+        if runs:
+            sources = [(region.address + s * size, n * size, region.gpu or 0) for s, _, n in runs]
+            targets = [(pool.address + t * size, n * size, pool.gpu or 0) for _, t, n in runs]
+            yield _memory_kind(region), sources, targets
+        first += region.blocks

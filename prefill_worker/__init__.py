@@ -1,0 +1,1 @@
+"""The prefill role: its scheduler, and its side of the hand-off."""
