@@ -1,0 +1,3 @@
+from baton.cluster.cli import main
+
+main()

@@ -1,0 +1,121 @@
+"""The commands that reach a running cluster through one of its routers."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.json_format import MessageToDict
+
+from baton.protocol.errors import UserError
+from baton.protocol.v1 import admin_pb2 as pb
+from baton.protocol.v1.admin_pb2_grpc import AdminStub
+
+_CALL_S = 10
+_POLL_S = 0.1
+_WATCH_S = 1
+
+
+class Unreachable(UserError):
+    """No router answers, or its store is down."""
+
+
+def status_json(status: pb.ClusterStatus) -> dict[str, Any]:
+    return MessageToDict(
+        status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
+
+
+class Remote:
+    def __init__(
+        self, address: str, ca_file: Path | None, environment: Mapping[str, str] = os.environ
+    ) -> None:
+        self.address = address
+        self._ca_file = ca_file
+        self._environment = environment
+        self._admin = AdminStub(grpc.insecure_channel(address))  # type: ignore[no-untyped-call]
+
+    def status(self) -> pb.ClusterStatus:
+        return self._call(self._admin.Status, pb.StatusRequest())
+
+    def show_status(self, *, as_json: bool, watch: bool) -> None:
+        if as_json:
+            print(json.dumps(status_json(self.status()), indent=None if watch else 2), flush=True)
+            while watch:
+                time.sleep(_WATCH_S)
+                print(json.dumps(status_json(self.status())), flush=True)
+            return
+        from baton.cluster import display
+
+        if watch:
+            display.watch(self.status, _WATCH_S)
+        else:
+            display.show(self.status())
+
+    def scale(
+        self, prefill: int | None, decode: int | None, *, auto: bool, wait: bool, timeout_s: float
+    ) -> None:
+        request = pb.ScaleRequest(prefill=prefill, decode=decode, resume_autoscaler=auto)
+        status = self._call(self._admin.Scale, request)
+        if status.autoscaler == "paused":
+            print("The autoscaler is paused. `clusterctl scale --auto` resumes it.")
+        goal = f"Scaling to {status.prefill} prefill and {status.decode} decode"
+        self._follow(goal, status, wait, timeout_s)
+
+    def drain(self, worker: str, *, wait: bool, timeout_s: float) -> None:
+        status = self._call(self._admin.Drain, pb.DrainRequest(worker=worker))
+        self._follow(f"Replacing {worker}", status, wait, timeout_s)
+
+    def restart(self, *, wait: bool, timeout_s: float) -> None:
+        status = self._call(self._admin.Restart, pb.RestartRequest())
+        self._follow("Restarting the workers", status, wait, timeout_s)
+
+    def _follow(self, goal: str, status: pb.ClusterStatus, wait: bool, timeout_s: float) -> None:
+        """Even without `wait`, stay for the controller's first word on the change."""
+        from baton.cluster import display
+
+        revision = status.revision
+        deadline = time.monotonic() + (timeout_s if wait else min(timeout_s, _CALL_S))
+        with display.Progress() as progress:
+            while status.revision < revision or not (
+                status.settled if wait else status.acknowledged
+            ):
+                if status.stuck or time.monotonic() > deadline:
+                    break
+                if wait:
+                    progress.show(goal, status)
+                time.sleep(_POLL_S)
+                status = self.status()
+        if status.stuck or not status.acknowledged or (wait and not status.settled):
+            cause = status.problem or f"It is still under way after {timeout_s:g} s."
+            raise UserError(f"{goal} is recorded but not done. {cause}")
+        if wait:
+            display.show(status)
+        else:
+            print(f"{goal}. {status.problem}".strip())
+
+    def _call(self, method: Any, request: object) -> pb.ClusterStatus:
+        key = self._environment.get("BATON_ADMIN_KEY")
+        metadata = [("authorization", f"Bearer {key}")] if key else []
+        with self._explained():
+            status: pb.ClusterStatus = method(request, timeout=_CALL_S, metadata=metadata)
+            return status
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            details = error.details() or error.code().name
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                if "connect" in details and "Redis" not in details:
+                    details = "Is `clusterctl serve` running, and is --address its gRPC port?"
+                raise Unreachable(
+                    f"The cluster at {self.address} is unavailable. {details}"
+                ) from None
+            raise UserError(details) from None
