@@ -18,6 +18,7 @@ from baton.protocol.v1 import admin_pb2_grpc
 if TYPE_CHECKING:
     from baton.router.app import Router
 
+_INSPECT_S = 0.2  # for a worker that takes longer, its last beat is shown
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -28,9 +29,11 @@ class Admin(admin_pb2_grpc.AdminServicer):
         self._latest = latest
 
     async def Status(self, request: pb.StatusRequest, context: _Context) -> pb.ClusterStatus:
-        inspections = await self._router.inspect()
+        inspections = await self._router.inspect(_INSPECT_S)
         attached = self._router.loads()
-        loads = {id: inspections[id].load if id in inspections else attached[id] for id in attached}
+        loads = attached | {
+            id: seen.load for id, seen in inspections.items() if seen and id in attached
+        }
         return describe(self._latest(), loads)
 
     async def Scale(self, request: pb.ScaleRequest, context: _Context) -> pb.ClusterStatus:
@@ -79,7 +82,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
         try:
             return describe(await asyncio.to_thread(change), self._router.loads())
         except StoreUnavailable as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
         except UserError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
 

@@ -6,33 +6,25 @@ import socket
 
 from baton.protocol.errors import UserError
 from baton.protocol.settings import Settings
+from baton.router.access import check_access
+from baton.router.listening import listen
 
 
 def check_platform() -> None:
     system, machine = platform.system(), platform.machine()
     if system != "Linux" or machine not in ("x86_64", "aarch64"):
         raise UserError(
-            f"Workers move KV with NIXL, which needs Linux on x86-64 or ARM64, and this is {system} "
-            f"on {machine}. Run the cluster in a Linux VM or container; clients can run anywhere."
+            f"Workers move KV with NIXL, which needs Linux on x86-64 or ARM64, and this is "
+            f"{system} on {machine}. Run the cluster in a Linux VM or container."
         )
     if importlib.util.find_spec("nixl") is None:
         raise UserError("Workers move KV with NIXL, which is not installed: pip install nixl")
 
 
-def check_ports(settings: Settings) -> None:
-    if settings.http_port == settings.grpc_port != 0:
-        raise UserError(f"--http-port and --grpc-port are both {settings.http_port}; change one.")
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    for flag, port in (("--http-port", settings.http_port), ("--grpc-port", settings.grpc_port)):
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind((settings.host, port))
-            except OSError as error:
-                raise UserError(
-                    f"Cannot listen on {settings.host}:{port}: {error.strerror}. "
-                    f"Choose another {flag} or --host."
-                ) from None
+def check_fronts(settings: Settings) -> None:
+    check_access(settings)
+    with listen(settings, "HTTP", settings.http_port), listen(settings, "gRPC", settings.grpc_port):
+        pass
 
 
 def check_ray_address(address: str) -> None:

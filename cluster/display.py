@@ -90,8 +90,9 @@ class Progress:
         self._live.update(Group(self._spinner, render(status)))
         self._say("problem", status.problem)
         for row in status.workers:
-            note = f": {row.note}" if row.note else ""
-            self._say(row.id + row.role, f"{row.id} ({row.role}) is {row.state}{note}")
+            if row.state != "unreachable":  # as each is for a moment, until the router attaches
+                note = f": {row.note}" if row.note else ""
+                self._say(row.id + row.role, f"{row.id} ({row.role}) is {row.state}{note}")
 
     def _say(self, subject: str, line: str) -> None:
         if line and not self._animated and self._said.get(subject) != line:

@@ -1,4 +1,4 @@
-"""`clusterctl doctor`: what would keep a cluster from starting here, or a running one from speed."""
+"""`clusterctl doctor`: what would stop a cluster from starting here, or slows a running one."""
 
 from collections.abc import Iterator
 from enum import StrEnum

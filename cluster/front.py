@@ -13,7 +13,7 @@ from baton.protocol.settings import Settings
 from baton.protocol.v1 import admin_pb2, admin_pb2_grpc
 
 if TYPE_CHECKING:
-    from baton.router.app import Router
+    pass
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,6 @@ async def await_roster(store: Store, *, current: bool) -> Snapshot:
 
 class Front:
     def __init__(self, settings: Settings, store: Store, snapshot: Snapshot) -> None:
-        """Slow: it loads the tokenizer."""
         from baton.router.app import Router
 
         assert snapshot.roster is not None

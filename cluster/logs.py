@@ -17,13 +17,14 @@ def wants_json(settings: LogSettings) -> bool:
 class _Lines(logging.Handler):
     def __init__(self, source: str, as_json: bool) -> None:
         super().__init__()
+        self.setFormatter(logging.Formatter())
         self._source = source
         self._as_json = as_json
 
     def emit(self, record: logging.LogRecord) -> None:
         time = datetime.fromtimestamp(record.created, UTC)
         level, message = record.levelname.lower(), self.format(record)
-        extras = {key: value for key, value in vars(record).items() if key not in _STANDARD}
+        extras = {k: v for k, v in vars(record).items() if k not in _STANDARD and k[0] != "_"}
         if self._as_json:
             stamp = time.isoformat(timespec="milliseconds")
             fields = {"time": stamp, "level": level, "source": self._source, "message": message}

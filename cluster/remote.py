@@ -2,19 +2,20 @@
 
 import json
 import os
-import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import grpc
 from google.protobuf.json_format import MessageToDict
 
+from baton.client import CallError, Client, Connection
+from baton.client.calls import Prompt
 from baton.protocol.errors import UserError
 from baton.protocol.v1 import admin_pb2 as pb
 from baton.protocol.v1.admin_pb2_grpc import AdminStub
+from baton.protocol.v1.inference_pb2 import Timing
 
 _CALL_S = 10
 _POLL_S = 0.1
@@ -22,7 +23,7 @@ _WATCH_S = 1
 
 
 class Unreachable(UserError):
-    """No router answers, or its store is down."""
+    """No router answers."""
 
 
 def status_json(status: pb.ClusterStatus) -> dict[str, Any]:
@@ -35,10 +36,23 @@ class Remote:
     def __init__(
         self, address: str, ca_file: Path | None, environment: Mapping[str, str] = os.environ
     ) -> None:
-        self.address = address
-        self._ca_file = ca_file
-        self._environment = environment
-        self._admin = AdminStub(grpc.insecure_channel(address))  # type: ignore[no-untyped-call]
+        self._api_key = environment.get("BATON_API_KEY")
+        self._connection = Connection(address, environment.get("BATON_ADMIN_KEY"), ca_file or False)
+        self._admin = AdminStub(self._connection.channel())  # type: ignore[no-untyped-call]
+
+    def client(self) -> Client:
+        return Client(self._connection.address, api_key=self._api_key, tls=self._connection.tls)
+
+    def generate(self, prompt: str, max_tokens: int, temperature: float, *, chat: bool) -> Timing:
+        """Print the reply as it comes."""
+        given: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
+        timing = Timing()
+        with self.client() as client:
+            for piece in client.generate(given, max_tokens=max_tokens, temperature=temperature):
+                print(piece.reasoning_content + piece.text, end="", flush=True)
+                timing.MergeFrom(piece.timing)
+        print(flush=True)
+        return timing
 
     def status(self) -> pb.ClusterStatus:
         return self._call(self._admin.Status, pb.StatusRequest())
@@ -100,22 +114,16 @@ class Remote:
             print(f"{goal}. {status.problem}".strip())
 
     def _call(self, method: Any, request: object) -> pb.ClusterStatus:
-        key = self._environment.get("BATON_ADMIN_KEY")
-        metadata = [("authorization", f"Bearer {key}")] if key else []
-        with self._explained():
-            status: pb.ClusterStatus = method(request, timeout=_CALL_S, metadata=metadata)
-            return status
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
         try:
-            yield
-        except grpc.RpcError as error:
-            details = error.details() or error.code().name
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                if "connect" in details and "Redis" not in details:
-                    details = "Is `clusterctl serve` running, and is --address its gRPC port?"
+            with self._connection.errors():
+                status: pb.ClusterStatus = method(
+                    request, timeout=_CALL_S, metadata=self._connection.metadata
+                )
+        except CallError as error:
+            if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise Unreachable(
-                    f"The cluster at {self.address} is unavailable. {details}"
+                    f"No router answers at {self._connection.address}. Check that it runs, that "
+                    "--address is its gRPC port, and that --ca-file is given if it uses TLS."
                 ) from None
-            raise UserError(details) from None
+            raise
+        return status

@@ -23,6 +23,7 @@ from baton.cluster import checks, logs
 from baton.cluster.display import Progress
 from baton.cluster.embedded_ray import OFFLINE, EmbeddedRay
 from baton.cluster.front import POLL_S, Front, await_roster
+from baton.cluster.remote import Remote
 from baton.cluster.state import Desired
 from baton.cluster.store import EmbeddedBackend, Store, StoreUnavailable
 from baton.protocol.errors import UserError
@@ -49,24 +50,24 @@ class Server:
         if controller:
             checks.check_platform()
         if router:
-            checks.check_ports(settings)
+            checks.check_fronts(settings)
         if controller and settings.ray_address:
             checks.check_ray_address(settings.ray_address)
         self._store = _open_store(settings)
         if source == "serve":
             self._store.snapshot()  # a part that runs alone waits for Redis instead
 
-    def run(self, when_ready: Callable[[], None] = lambda: None) -> None:
+    def run(self, demo: str | None = None) -> None:
         """Serve until SIGINT or SIGTERM, then drain. A second signal ends it at once."""
-        uvloop.run(self._run(when_ready))
+        uvloop.run(self._run(demo))
         if self._error:
             raise self._error
 
-    async def _run(self, when_ready: Callable[[], None]) -> None:
+    async def _run(self, demo: str | None) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         async with self._cleanup:
-            start = self._watch(self._start(when_ready))
+            start = self._watch(self._start(demo))
             await self._ended.wait()
             start.cancel()
             await asyncio.wait([start])
@@ -90,7 +91,7 @@ class Server:
         self._tasks.add(task)
         return task
 
-    async def _start(self, when_ready: Callable[[], None]) -> None:
+    async def _start(self, demo: str | None) -> None:
         settings = self._settings
         with Progress(as_log=logs.wants_json(settings.logs)) as progress:
             if self._controls:
@@ -102,11 +103,10 @@ class Server:
             if self._controls and snapshot.roster:
                 snapshot.roster.deployment.check_serves(settings)
             progress.step("Loading the tokenizer")
-            front = await _in_thread(lambda: Front(settings, self._store, snapshot))
-            await front.start()
-            following = self._watch(front.follow())
+            front = Front(settings, self._store, snapshot)
             self._cleanup.push_async_callback(front.router.close)
-            self._cleanup.callback(following.cancel)
+            self._cleanup.callback(self._watch(front.follow()).cancel)
+            await front.start()
             self._cleanup.push_async_callback(front.router.drain, settings.health.drain_s)
             while self._controls and not (status := front.status()).settled:
                 if status.stuck:
@@ -114,9 +114,12 @@ class Server:
                 progress.show("Starting workers", status)
                 await asyncio.sleep(POLL_S / 4)
         scheme = "https" if settings.access.tls_cert_file else "http"
-        host, http, grpc = settings.host, settings.http_port, settings.grpc_port
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        http, grpc = front.router.http_port, front.router.grpc_port
         log.info("Serving on %s://%s:%d/v1 and gRPC %s:%d", scheme, host, http, host, grpc)
-        await _in_thread(when_ready)
+        if demo:
+            remote = Remote(f"{host}:{grpc}", settings.access.tls_cert_file)
+            await _in_thread(lambda: _demonstrate(remote, demo))
 
     async def _start_controller(self, progress: Progress) -> None:
         os.environ.update(OFFLINE)
@@ -126,6 +129,8 @@ class Server:
             self._cleanup.callback(embedded.close)
             node = settings.node.model_copy(update={"log_path": _relay_output(embedded.home)})
             settings = settings.model_copy(update={"node": node})
+        # Ray's handler would answer SIGTERM with a stack dump.
+        os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
         if self._routes:
             self._store.change(lambda stored: _with_given_pools(stored, settings))
         spec: Future[ModelSpec] = Future()
@@ -203,11 +208,24 @@ async def _download(spec: ModelSpec, progress: Progress) -> None:
     await downloading
 
 
+def _demonstrate(remote: Remote, prompt: str) -> None:
+    print(f"\n> {prompt}", flush=True)
+    try:
+        timing = remote.generate(prompt, max_tokens=64, temperature=0, chat=True)
+    except UserError as error:
+        log.warning("The demo failed: %s", error)
+        return
+    if timing.transfer_bytes:
+        route = f"from {timing.prefill_worker} to {timing.decode_worker}"
+        print(f"\n{timing.transfer_bytes:,} bytes of KV crossed NIXL, {route}.")
+    print("Still serving. Ctrl-C stops it.", flush=True)
+
+
 def _relay_output(folder: Path) -> str:
     """A path for workers to write to. Their lines come out on this process's stderr."""
     path = folder / "output"
     os.mkfifo(path)
-    lines = open(os.open(path, os.O_RDWR), errors="replace")  # noqa: SIM115
+    lines = os.fdopen(os.open(path, os.O_RDWR), errors="replace")  # never at its end
 
     def relay() -> None:
         for line in lines:

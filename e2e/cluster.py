@@ -157,6 +157,10 @@ class Cluster(Process):
         tls = ["--ca-file", self.ca_file] if self.ca_file else []
         return clusterctl(*args, "--address", self.address, *tls, env=self.env, **options)
 
+    def client(self):
+        """A gRPC client."""
+        return self.remote.client()
+
     def status(self):
         """What `clusterctl status --json` prints."""
         return status_json(self.remote.status())
