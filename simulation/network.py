@@ -1,4 +1,4 @@
-"""How long things take to cross between processes. This network is sound; a subclass need not be."""
+"""How long things take between processes. This network is sound; a subclass need not be."""
 
 from dataclasses import dataclass
 

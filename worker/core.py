@@ -239,7 +239,7 @@ class WorkerCore:
             for pool in pools:
                 pool.changed.clear()
             if changed or load != self.load:
-                for router in self._routers:
+                for router in sorted(self._routers):
                     news[router] = replace(news[router], load=load, cached=cached, evicted=evicted)
             self.load = load
         for router, update in news.items():

@@ -35,7 +35,8 @@ class FaultyNetwork(Network):
         super().__init__(0.001, 1e6)
         self.random, self.timeline = random, timeline
         self.faults = random.choice([0.0, 0.02, 0.1, 0.25])
-        self.cut_until = {}
+        self.slowest_read_s = random.choice([0.01, 0.05, TTL_S / 2])
+        self.cut_until = {}  # between two workers, lease messages are lost until then
 
     def _unlucky(self):
         return self.timeline.now < STORM_S and self.random.random() < self.faults
@@ -47,7 +48,8 @@ class FaultyNetwork(Network):
         return max(0, self.cut_until.get(frozenset((one, other)), 0) - self.timeline.now)
 
     def link_delays(self):
-        return [self._delay(0.05), 0.0][: 1 + self._unlucky()]
+        stalled = self._unlucky() and self.random.random() < 0.1
+        return [self._delay(0.05) + stalled * 3 * TTL_S, 0.0][: 1 + self._unlucky()]
 
     def lease_delays(self, sender, receiver):
         if self._unlucky() or self._cut_for(sender, receiver):
@@ -55,7 +57,7 @@ class FaultyNetwork(Network):
         return [self._delay(3 * TTL_S) for _ in range(1 + self._unlucky())]
 
     def read(self, reader, lender, size_bytes):
-        read_s = self._cut_for(reader, lender) + self._delay(4 * TTL_S) + self.random.random() / 20
+        read_s = self._delay(4 * TTL_S) + self.random.random() * self.slowest_read_s
         return read_s, not (self._unlucky() and self._unlucky())
 
 
@@ -69,7 +71,10 @@ class Run:
             lease={"ttl_s": TTL_S, "wait_s": 5},
             transfer={"slice_bytes": random.choice([1, 3, 100])},
             speculation={"method": random.choice(["off", "ngram"])},
-            routing={"disaggregate": random.choice(["always", "always", "auto"])},
+            routing={
+                "disaggregate": random.choice(["always", "always", "auto"]),
+                "fetch_tokens": 4,
+            },
             targets={"gap_s": random.choice([0.01, 0.05])},
             failover={"max_crashes": 50},
         )
