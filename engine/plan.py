@@ -103,6 +103,22 @@ class StepCosts:
         return seconds + self.context_token_s * context_tokens + self.pair_s * pairs
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Hardware:
+    """A worker's size and measured speed: all that scheduling, real or simulated, knows of it."""
+
+    costs: StepCosts
+    blocks: int
+    block_size: int
+    block_bytes: int
+    rows: int
+    step_tokens: int
+    context_len: int
+    overlap: bool = True
+    host_blocks: int = 0
+    host_bytes_per_s: float = 50e9  # a PCIe 5 link's; only simulations use it
+
+
 def attended_pairs(start: int, count: int) -> int:
     return count * start + count * (count + 1) // 2
 

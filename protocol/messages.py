@@ -182,3 +182,4 @@ class Inspection(Struct, frozen=True):
 
     load: Load
     metrics: str  # in Prometheus's text format, already labelled with the worker
+    profile: str = ""  # its `Hardware` as JSON, for the capacity planner

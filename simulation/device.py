@@ -4,22 +4,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from baton.engine.plan import StepCosts, StepPlan, StepResult, TokenMask, attended_pairs
+from baton.engine.plan import Hardware, StepPlan, StepResult, TokenMask, attended_pairs
 from baton.simulation.timeline import Timeline
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Hardware:
-    costs: StepCosts
-    blocks: int
-    block_size: int
-    block_bytes: int
-    rows: int
-    step_tokens: int
-    context_len: int
-    overlap: bool = True
-    host_blocks: int = 0
-    host_bytes_per_s: float = 50e9
 
 
 class Device:

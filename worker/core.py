@@ -23,7 +23,7 @@ from baton.engine.commit import Committer
 from baton.engine.grammars import Grammars
 from baton.engine.host_tier import Copier, HostTier
 from baton.engine.memory import Memory
-from baton.engine.plan import PendingStep, Runner, StepCosts
+from baton.engine.plan import Hardware, PendingStep, Runner
 from baton.engine.roster import Roster
 from baton.engine.sequence import Sequence
 from baton.engine.step import Step
@@ -48,14 +48,7 @@ class Parts:
 
     card: messages.PeerCard
     runner: Runner
-    costs: StepCosts
-    blocks: int
-    block_size: int
-    block_bytes: int
-    rows: int
-    step_tokens: int
-    context_len: int
-    overlap: bool
+    hardware: Hardware
     draft: Runner | None = None
     copier: Copier | None = None
     tokenizer: Callable[[], LLTokenizer]
@@ -70,27 +63,31 @@ class WorkerCore:
     def __init__(self, parts: Parts, settings: WorkerSettings, roles: tuple[Role, ...]) -> None:
         self.roles = roles
         self.draining = False
+        hardware = parts.hardware
         self.tally = tally = Tally()
-        self.pool = pool = BlockPool(parts.blocks)
+        self.pool = pool = BlockPool(hardware.blocks)
         memory = Memory(
-            pool, block_size=parts.block_size, rows=parts.rows, fingerprint=parts.card.fingerprint
+            pool,
+            block_size=hardware.block_size,
+            rows=hardware.rows,
+            fingerprint=parts.card.fingerprint,
         )
         self.host = host = HostTier(memory, parts.copier, tally)
         self.greeting = messages.Greeting(
             card=parts.card,
-            block_size=parts.block_size,
-            block_bytes=parts.block_bytes,
-            max_job_tokens=min(parts.context_len, parts.blocks * parts.block_size),
-            max_jobs=parts.rows + settings.scheduler.max_queued,
+            block_size=hardware.block_size,
+            block_bytes=hardware.block_bytes,
+            max_job_tokens=min(hardware.context_len, hardware.blocks * hardware.block_size),
+            max_jobs=hardware.rows + settings.scheduler.max_queued,
         )
         self._parts = parts
         self._routers: set[int] = set()
         self._roster = roster = Roster(memory)
         self._committer = Committer(roster, memory, tally)
         self._grammars = Grammars(roster, parts.tokenizer, parts.compiler, parts.wake)
-        self._sizer = ChunkSizer(parts.costs, settings.targets, parts.step_tokens)
+        self._sizer = ChunkSizer(hardware.costs, settings.targets, hardware.step_tokens)
         self._lender = Lender(parts.post, settings.lease.ttl_s, tally)
-        self._borrower = Borrower(parts.post, pool, parts.block_bytes, tally)
+        self._borrower = Borrower(parts.post, pool, hardware.block_bytes, tally)
         self._peers = PeerCache(memory, host.pool, self._lender, self._borrower, tally)
         self._speculation = _speculation(parts, settings, memory)
         self._decode: DecodeScheduler = DecodeScheduler(
@@ -168,7 +165,7 @@ class WorkerCore:
         pending = runner.sample(masks)
         self._read_step()
         self._in_flight = step, pending
-        if step.drafts or not self._parts.overlap:
+        if step.drafts or not self._parts.hardware.overlap:
             self._read_step()
         return True
 
@@ -268,5 +265,7 @@ class WorkerCore:
 def _speculation(parts: Parts, settings: WorkerSettings, memory: Memory) -> Speculation | None:
     if settings.speculation.method == "off":
         return None
-    drafter = ModelDrafter(parts.draft, parts.step_tokens) if parts.draft else NgramDrafter()
+    drafter = (
+        ModelDrafter(parts.draft, parts.hardware.step_tokens) if parts.draft else NgramDrafter()
+    )
     return Speculation(drafter, memory, settings.speculation.tokens, parts.clock)

@@ -19,12 +19,13 @@ from queue import Empty, SimpleQueue
 
 import torch
 from llguidance import LLTokenizer
+from msgspec import json
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
 from baton.engine.compute.load import Compute, load_compute
 from baton.engine.host_copier import HostCopier
-from baton.engine.plan import KvRegion
+from baton.engine.plan import Hardware, KvRegion
 from baton.kv_transfer.nixl_transport import NixlTransport
 from baton.kv_transfer.thread import TransferLoop
 from baton.protocol.messages import (
@@ -86,9 +87,7 @@ class Worker:
         card = PeerCard(
             worker_id=name, fingerprint=compute.fingerprint, endpoint=self._transport.endpoint
         )
-        parts = Parts(
-            card=card,
-            runner=compute.runner,
+        self._hardware = Hardware(
             costs=compute.costs,
             blocks=compute.blocks,
             block_size=compute.block_size,
@@ -97,6 +96,12 @@ class Worker:
             step_tokens=compute.step_tokens,
             context_len=compute.context_len,
             overlap=compute.overlap,
+            host_blocks=host_blocks,
+        )
+        parts = Parts(
+            card=card,
+            runner=compute.runner,
+            hardware=self._hardware,
             draft=compute.draft,
             copier=copier,
             tokenizer=cache(partial(_grammar_tokenizer, spec)),
@@ -121,7 +126,8 @@ class Worker:
         return self._completed(self._core.load)
 
     def inspect(self) -> Inspection:
-        return Inspection(self.load(), generate_latest(self._registry).decode())
+        metrics = generate_latest(self._registry).decode()
+        return Inspection(self.load(), metrics, json.encode(self._hardware).decode())
 
     def serve_metrics(self, host: str, port: int) -> None:
         start_http_server(port, host, self._registry)

@@ -2,14 +2,13 @@
 
 from random import Random
 
-from baton.engine.plan import StepCosts
+from baton.engine.plan import Hardware, StepCosts
 from baton.protocol.job import SamplingParams
 from baton.protocol.messages import Role
 from baton.protocol.settings import Settings
 from baton.router.dispatch import Dispatcher
 from baton.router.request import Request, Token
 from baton.simulation.cluster import SimCluster
-from baton.simulation.device import Hardware
 from baton.simulation.network import Network
 from baton.simulation.timeline import Timeline
 from tests.simulation.toy_model import VOCABULARY, ToyDevice, reference
