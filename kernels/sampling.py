@@ -1,9 +1,9 @@
 """Choosing tokens from logits, and reporting their log-probabilities.
 
 A logit becomes a score by logit bias, the repetition, frequency and presence penalties, min_tokens,
-the grammar's mask and the temperature. Top-k, top-p and min-p then narrow the choice, in that order,
-keeping ties. The sample is the best score once Gumbel noise is added. That noise is a hash of seed,
-position and token id, so a draw depends on no state and on no other draw.
+the grammar's mask and the temperature. Top-k, top-p and min-p then narrow the choice, in that
+order, keeping ties. The sample is the best score once Gumbel noise is added. That noise is a hash
+of seed, position and token id, so a draw depends on no state and on no other draw.
 """
 
 from typing import Protocol
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.kernels import device
+from baton.kernels.gpu.sampling import TritonSampler
 from baton.kernels.sampling_inputs import FORBIDDEN, LIMIT, Action, Draws, Rule
 from baton.protocol.job import MAX_TOP_LOGPROBS
 
@@ -31,8 +32,6 @@ class Sampler(Protocol):
 
 def make_sampler(vocab_size: int, on: torch.device) -> Sampler:
     if device.uses_triton(torch.empty(0, device=on)):
-        from baton.kernels.sampling_triton import TritonSampler
-
         return TritonSampler(vocab_size, on)
     return HostSampler()
 

@@ -26,7 +26,7 @@ fox jumps over the lazy dog while seven small children count their marbles: 10, 
 {"name": "weather", "arguments": {"city": "Zürich", "days": [1, 2], "metric": true, "note": null}}
 What is the capital of France? system user assistant Hello, world! naïve café 你好世界 🙂"""
 
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -70,7 +70,7 @@ FAMILIES = {
 
 def save_checkpoint(folder, family="llama", *, seed=0, save_options=None, **config):
     """Save a float32 checkpoint with its tokenizer. `config` overrides the family's tiny shape."""
-    config = AutoConfig.for_model(family, **_SHAPE | FAMILIES[family] | config)
+    config = AutoConfig.for_model(family, **SHAPE | FAMILIES[family] | config)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in sorted(model.state_dict().items()):

@@ -54,7 +54,7 @@ def measure_costs(runner: ModelRunner) -> StepCosts:
 
 
 def _fill_rows(runner: ModelRunner, rows: int, context: int) -> None:
-    """Varied tokens, so that they reach varied experts, and blocks apart as far as the pool allows."""
+    """Varied tokens reach varied experts, and separate blocks keep KV out of the caches."""
     tokens = random.Random(0).choices(range(runner.model.vocab_size), k=context + rows * 64)
     blocks = -(-context // runner.capacity.block_size)
     plan = StepPlan(segments=[Segment(0, 0, 1, 0)])

@@ -20,8 +20,8 @@ from baton.engine.compute.rows import Rows
 from baton.engine.compute.transfer import Moment, download, staging, upload
 from baton.engine.models.transformer import Transformer
 from baton.engine.plan import StepPlan, StepResult, TokenMask
+from baton.kernels import device as kernel_device
 from baton.kernels.batch import expand
-from baton.kernels.device import uses_triton
 from baton.kernels.sampling import make_sampler
 from baton.kernels.sampling_inputs import REPORT_WORDS, Action, Draws
 from baton.protocol.job import MAX_TOP_LOGPROBS, TokenLogprobs
@@ -48,7 +48,7 @@ class ModelRunner:
         self.model, self.capacity = model, capacity
         device = self._device = model.device
         self.cache = self.empty_cache(1)  # replace it before any graph is captured
-        padded = uses_triton(self.cache)
+        padded = kernel_device.uses_triton(self.cache)
         draws = -(-max(capacity.samples, _SCORED_AT_ONCE) // 16) * 16
         self.layers = Pass(self._run_layers, token_sizes(capacity.tokens), padded)
         self.head = Pass(self._run_head, draw_sizes(draws), padded)

@@ -87,6 +87,8 @@ class Config:
         require("partial_rotary_factor", given.pop("partial_rotary_factor", 1), (1,))
         if given["rope_type"] == "yarn":
             given.setdefault("factor", positions / given[original])
+        if given["rope_type"] != "default":
+            convert("RoPE factor", given.get("factor"), Annotated[float, msgspec.Meta(gt=0)])
         for key in given.keys() - Rope.__struct_fields__:
             require(f"RoPE parameter {key}", given[key], ())
         rope: Rope = convert("rope_parameters", given, Rope)

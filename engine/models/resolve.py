@@ -109,7 +109,14 @@ def _tensor_spans(path: Path) -> list[tuple[str, int, int]]:
         offsets = sorted((*entry["data_offsets"], name) for name, entry in header.items())
         if data_start + offsets[-1][1] != size:
             raise ValueError("its size does not match its header")
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        msgspec.DecodeError,
+    ) as error:
         raise UserError(f"{path} is not a whole safetensors file: {error}") from None
     return [(name, data_start + start, end - start) for start, end, name in offsets]
 
