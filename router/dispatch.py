@@ -218,8 +218,6 @@ class Dispatcher:
                 if position > expected:
                     self._resume(attempt, worker, Cause.GAP, now)
                 continue
-            if not choice.output:
-                choice.first_token_at = now
             choice.output.append(token)
             finish = None
             if token in choice.params.stop_token_ids:
@@ -229,7 +227,6 @@ class Dispatcher:
             emit(Token(choice, token, logprobs.get(index), finish))
             if finish is not None:
                 choice.done = True
-                choice.timing.decode_s = now - choice.first_token_at
                 # A decode worker ends the job by the same rules, so it needs no word.
                 self._withdraw(attempt, cancel=worker is not attempt.decode)
             elif position - attempt.start < _PROGRESS_TOKENS:

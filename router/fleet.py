@@ -82,6 +82,7 @@ class Fleet:
         self.by_slot: dict[int, Worker] = {}
         self.index = PrefixIndex(index_blocks)
         self.computing: dict[bytes, Worker] = {}  # blocks of the prompts being prefilled
+        self.max_job_tokens: int | None = None  # what every worker takes; kept while none is linked
         self._tokens_per_s = _UNMEASURED_TOKENS_PER_S
         self._groups: list[Group] | None = None
 
@@ -89,13 +90,18 @@ class Fleet:
         slot = next(slot for slot in count() if slot not in self.by_slot)
         worker = Worker(worker_id, slot, greeting, load, now)
         self.workers[worker_id] = self.by_slot[slot] = worker
-        self._groups = None
+        self._members_changed()
         return worker
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker.id], self.by_slot[worker.slot]
         self.index.clear(worker.slot)
+        self._members_changed()
+
+    def _members_changed(self) -> None:
         self._groups = None
+        limits = (worker.greeting.max_job_tokens for worker in self.workers.values())
+        self.max_job_tokens = min(limits, default=self.max_job_tokens)
 
     def set_load(self, worker: Worker, load: Load) -> None:
         if (load.state, load.roles) != (worker.load.state, worker.load.roles):

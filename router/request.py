@@ -43,7 +43,6 @@ class Timing(Struct):
     prefill_s: float = 0.0
     transfer_s: float = 0.0
     transfer_bytes: int = 0
-    decode_s: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +56,6 @@ class Choice:
     done: bool = False
     cached_tokens: int = 0  # of the prompt, in the attempt that gave the first token
     timing: Timing = field(default_factory=Timing)
-    first_token_at: float = 0.0
     job_id: int | None = None  # of the attempt under way
     crashes: int = 0  # workers lost under it since it last made real progress
     not_before: float = 0.0
