@@ -13,19 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels import device
 from baton.kernels.batch import Batch
+from baton.kernels.gpu.attention import TritonAttention
 from baton.kernels.linear import rms_norm
-from baton.kernels.weights import Norm
+from baton.kernels.weights import Heads, Norm
 
-
-@dataclass(frozen=True, slots=True)
-class Heads:
-    """What a kind of attention layer has, beyond the shape of the cache."""
-
-    count: int  # of query heads
-    scale: float  # of the scores
-    rotary: Tensor  # [positions, dim] float32: dim / 2 cosines, then their sines
-    window: int | None = None  # a token sees this many tokens, itself included
+__all__ = ["Attend", "Heads", "plan_attention"]
 
 
 class Attend(Protocol):
@@ -41,7 +35,8 @@ class Attend(Protocol):
 
 def plan_attention(batch: Batch, cache: Tensor, block_table: Tensor, heads: Heads) -> Attend:
     """Do once for a step the work that all layers with these `heads` share."""
-    return _TorchAttention(batch, cache, block_table, heads)
+    kind = TritonAttention if device.uses_triton(cache) else _TorchAttention
+    return kind(batch, cache, block_table, heads)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels import device
+from baton.kernels.gpu import layout
+
 
 @dataclass(frozen=True, slots=True)
 class Batch:
@@ -24,6 +27,8 @@ class Batch:
 
 def expand(segments: Tensor, token_table: Tensor, tokens: int) -> Batch:
     """Lay out `segments` as `tokens` tokens, with their ids from `token_table[row, position]`."""
+    if device.uses_triton(segments):
+        return Batch(segments, *layout.expand(segments, token_table, tokens))
     rows, starts, counts = segments[:, :3].unbind(1)
     ends = counts.cumsum(0, dtype=torch.int32)
     owners = torch.repeat_interleave(counts)

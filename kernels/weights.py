@@ -48,6 +48,16 @@ class Experts:
     scale: float = 1.0
 
 
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """What a kind of attention layer has, beyond the shape of the cache."""
+
+    count: int  # of query heads
+    scale: float  # of the scores
+    rotary: Tensor  # [positions, dim] float32: dim / 2 cosines, then their sines
+    window: int | None = None  # a token sees this many tokens, itself included
+
+
 def pack(weight: Tensor) -> Tensor:
     """Lay a matrix out for its device. On the CPU, oneDNN's layout multiplies 3x faster."""
     if device.uses_triton(weight) or weight.dtype != torch.float32:

@@ -1,0 +1,1 @@
+"""The Triton kernels behind the ops, and how each is launched."""

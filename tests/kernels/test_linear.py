@@ -1,0 +1,51 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.linear import linear, rms_norm
+from baton.kernels.weights import Linear, Norm, pack
+
+
+def test_the_torch_version_is_norm_product_gate_and_scaled_add():
+    x, weight, bias, gain = torch.randn(3, 20), torch.randn(14, 20), torch.randn(14), torch.randn(20)
+    before = torch.randn(3, 7)
+    gate, up = F.linear(F.rms_norm(x, [20], gain, 0.1), weight, bias).chunk(2, -1)
+    layer = Linear(pack(weight), bias, Norm(gain, 0.1), "silu", 0.5)
+    torch.testing.assert_close(linear(x, layer, before.clone()), before + 0.5 * F.silu(gate) * up)
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_rms_norm_matches_on_a_slice_of_columns(twins, add):
+    x, gain, before = twins.randn(3, 90), twins.randn(75), twins.randn(3, 75)
+    twins.check(
+        lambda put: rms_norm(put(x)[:, 5:80], Norm(put(gain), 0.1), put(before) if add else None)
+    )
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "bias", "norm", "activation", "add"),
+    [
+        (37, 75, True, True, None, False),
+        (261, 64, False, False, None, True),
+        (37, 48, True, True, "silu", True),
+        (16, 1100, False, False, "gelu_tanh", False),
+    ],
+)
+def test_linear_matches(twins, tokens, outputs, inputs, bias, norm, activation, add):
+    rows = outputs * (2 if activation else 1)
+    x, before = twins.randn(tokens, inputs), twins.randn(tokens, outputs)
+    weight, offsets = twins.randn(rows, inputs, std=inputs**-0.5), twins.randn(rows)
+    gain = twins.randn(inputs)
+
+    def compute(put):
+        layer = Linear(
+            pack(put(weight)),
+            put(offsets) if bias else None,
+            Norm(put(gain), 0.1) if norm else None,
+            activation,
+            scale=0.7,
+        )
+        return linear(put(x), layer, put(before) if add else None)
+
+    twins.check(compute)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from baton.kernels.moe import mixture
+from baton.kernels.weights import Experts, Norm, pack, pack_each
+from tests.kernels.twins import Twins
+
+
+def block(twins, tokens, count, hidden, width):
+    """The router reads each logit from one input, so that rounding cannot reorder the experts."""
+    x = twins.randn(tokens, hidden)
+    x[:, :count] = torch.rand(tokens, count).argsort() / 8
+    x[:, 1] = -4  # no token chooses this expert
+    gain = twins.randn(hidden).index_fill(0, torch.arange(count), 1)
+    gate_up = twins.randn(count, 2 * width, hidden, std=hidden**-0.5)
+    down = twins.randn(count, hidden, width, std=4 * width**-0.5)
+    gate_up[1] = down[1] = torch.nan
+    return x, gain, torch.eye(count, hidden), gate_up, down
+
+
+def experts(put, gain, router, gate_up, down, **options):
+    weights = pack(put(router)), pack_each(put(gate_up)), pack_each(put(down))
+    return Experts(Norm(put(gain), 1e-5), *weights, **options)
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_the_torch_version_sums_each_tokens_best_experts(normalize):
+    x, *weights = block(Twins(torch.float32), 5, 6, 24, 10)
+    gain, router, gate_up, down = weights
+    expected = x.clone()
+    for token, row in enumerate(F.rms_norm(x, [24], gain, 1e-5)):
+        shares, chosen = (router @ row).softmax(0).topk(2)
+        for share, expert in zip(shares / shares.sum() if normalize else shares, chosen, strict=True):
+            gate, up = (gate_up[expert] @ row).chunk(2)
+            expected[token] += 0.5 * share * (down[expert] @ (F.silu(gate) * up))
+    layer = experts(torch.clone, *weights, top_k=2, normalize=normalize, scale=0.5)
+    torch.testing.assert_close(mixture(x, layer, torch.zeros(5), x), expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "padding", "count", "top_k", "hidden", "width", "normalize"),
+    [
+        (1, 0, 6, 3, 21, 11, True),
+        (2, 1, 16, 2, 24, 8, False),
+        (9, 2, 6, 3, 75, 37, False),
+        (4, 4, 4, 2, 16, 16, True),
+        (40, 3, 5, 2, 136, 72, True),
+        (140, 5, 3, 2, 32, 24, True),
+    ],
+)
+def test_mixture_matches_with_idle_experts_and_padding(
+    twins, tokens, padding, count, top_k, hidden, width, normalize
+):
+    x, *weights = block(twins, tokens, count, hidden, width)
+    owners = torch.zeros(tokens, dtype=torch.int32)
+    x[tokens - padding :], owners[tokens - padding :] = torch.nan, -1
+
+    def compute(put):
+        layer = experts(put, *weights, top_k=top_k, normalize=normalize, scale=0.5)
+        residual = put(x)
+        return mixture(residual, layer, put(owners), residual)
+
+    twins.check(compute)
