@@ -2,51 +2,72 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from baton.engine.block_pool import block_runs
 from baton.engine.plan import KvRegion
 
 
 class HostCopier:
-    def __init__(self, kv: torch.Tensor, blocks: int, wake: Callable[[], None]) -> None:
-        """`kv` is the device's pool as bytes: [blocks, block_bytes]."""
+    def __init__(
+        self, shards: list[tuple[KvRegion, Tensor]], blocks: int, wake: Callable[[], None]
+    ) -> None:
+        """Each shard is a rank's pool, also as bytes: [blocks, block_bytes]."""
         self.blocks = blocks
-        self._device = kv
-        self._host = torch.empty((blocks, kv.shape[1]), dtype=kv.dtype, device="cpu")
-        if kv.is_cuda:  # torch's own pinned allocator would round the size up to a power of two
-            registered = torch.cuda.cudart().cudaHostRegister(
-                self._host.data_ptr(), self._host.nbytes, 0
-            )
-            torch.cuda.check_error(registered)
-        self.region = KvRegion(self._host.data_ptr(), blocks, kv.shape[1], None)
+        device = [kv for _, kv in shards]
+        host = [_host_pool(kv, blocks) for kv in device]
+        self.regions = [
+            replace(region, address=pool.data_ptr(), blocks=blocks, gpu=None)
+            for (region, _), pool in zip(shards, host, strict=True)
+        ]
         # A lane each way, so a request never waits behind blocks that are only being saved.
-        self._out, self._in = _Lane(kv.device, wake), _Lane(kv.device, wake)
+        self._out, self._in = _Lane(device, host, wake), _Lane(host, device, wake)
 
     def to_host(self, device_blocks: list[int], host_blocks: list[int]) -> Future[None]:
-        return self._out.copy(self._device, device_blocks, self._host, host_blocks)
+        return self._out.copy(device_blocks, host_blocks)
 
     def to_device(self, device_blocks: list[int], host_blocks: list[int]) -> Future[None]:
-        return self._in.copy(self._host, host_blocks, self._device, device_blocks)
+        return self._in.copy(host_blocks, device_blocks)
+
+
+def _host_pool(kv: Tensor, blocks: int) -> Tensor:
+    pool = torch.empty((blocks, kv.shape[1]), dtype=kv.dtype, device="cpu")
+    if kv.is_cuda:  # torch's own pinned allocator would round the size up to a power of two
+        portable = 1
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(pool.data_ptr(), pool.nbytes, portable))
+    return pool
 
 
 class _Lane:
-    def __init__(self, device: torch.device, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, sources: list[Tensor], targets: list[Tensor], wake: Callable[[], None]
+    ) -> None:
         self._thread = ThreadPoolExecutor(1, "baton-copy")
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._wake = wake
+        self._ranks = [
+            (
+                source,
+                target,
+                next((torch.cuda.Stream(t.device) for t in (source, target) if t.is_cuda), None),
+            )
+            for source, target in zip(sources, targets, strict=True)
+        ]
 
-    def copy(
-        self, source: torch.Tensor, sources: list[int], target: torch.Tensor, targets: list[int]
-    ) -> Future[None]:
-        def run() -> None:
-            with torch.inference_mode(), torch.cuda.stream(self._stream):
-                for start, to, count in block_runs(zip(sources, targets, strict=True)):
-                    target[to : to + count].copy_(source[start : start + count], non_blocking=True)
-            if self._stream is not None:
-                self._stream.synchronize()
-
-        future = self._thread.submit(run)
+    def copy(self, sources: list[int], targets: list[int]) -> Future[None]:
+        future = self._thread.submit(self._run, sources, targets)
         future.add_done_callback(lambda _: self._wake())
         return future
+
+    def _run(self, sources: list[int], targets: list[int]) -> None:
+        runs = block_runs(zip(sources, targets, strict=True))
+        for source, target, stream in self._ranks:
+            with torch.inference_mode(), torch.cuda.stream(stream):
+                for start, to, count in runs:
+                    target[to : to + count].copy_(source[start : start + count], non_blocking=True)
+        for _, _, stream in self._ranks:
+            if stream is not None:
+                stream.synchronize()

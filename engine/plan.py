@@ -131,3 +131,6 @@ class KvRegion:
     blocks: int
     block_bytes: int
     gpu: int | None  # the CUDA device's index; None for host memory
+    # The KV heads that it holds, each an equal, contiguous part of a block. A rank has one region.
+    first_head: int = 0
+    heads: int = 1

@@ -7,16 +7,15 @@ because NIXL would then report the read as failed though it could still write.
 import logging
 import os
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from msgspec import Struct, msgpack
 
-from baton.engine.block_pool import block_runs
 from baton.engine.plan import KvRegion
 from baton.kv_transfer.actions import StartRead
+from baton.kv_transfer.layout import Copy, Tier, copies
 from baton.protocol.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,16 +24,15 @@ _PROBE_ROUNDS = 3  # the first pays for connecting, so the best one counts
 _WAKE = b"\0"  # some links move data only while the lender polls, which this prompts it to do
 _ENVIRONMENT = {
     "NIXL_LOG_LEVEL": "ERROR",
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",  # without it, reads between GPUs are 500 times slower
     "UCX_TCP_CONN_NB": "y",  # connecting to an unreachable peer must not block heartbeats
 }
 
-_Span = tuple[int, int, int]  # address, bytes, device index
-
 
 class _Endpoint(Struct, frozen=True):
     metadata: bytes
-    regions: list[KvRegion]  # block numbers run on from one region to the next
+    tiers: list[Tier]
 
 
 @dataclass(slots=True)
@@ -48,8 +46,8 @@ class _Read:
 
 
 class NixlTransport:
-    def __init__(self, name: str, backend: str, regions: list[KvRegion], scratch: KvRegion) -> None:
-        """Reads land in `regions[0]`. Links are measured by reading into `scratch`."""
+    def __init__(self, name: str, backend: str, tiers: list[Tier], scratch: KvRegion) -> None:
+        """Reads land in `tiers[0]`. Links are measured by reading into `scratch`."""
         for variable, value in _ENVIRONMENT.items():
             os.environ.setdefault(variable, value)
         import nixl
@@ -65,13 +63,13 @@ class NixlTransport:
         if backend not in self._agent.backends:
             known = ", ".join(self._agent.get_plugin_list())
             raise UserError(f"transfer.backend is {backend!r}, but NIXL has only {known} here")
-        for region in (*regions, scratch):
+        for region in (*chain(*tiers), scratch):
             span = (region.address, region.blocks * region.block_bytes, region.gpu or 0, "")
             self._agent.register_memory([span], _memory_kind(region))
-        self.endpoint = msgpack.encode(_Endpoint(self._agent.get_agent_metadata(), regions))
+        self.endpoint = msgpack.encode(_Endpoint(self._agent.get_agent_metadata(), tiers))
         self.link_bytes_per_s: dict[str, float] = {}  # replaced whole, for other threads to read
         self.last_traffic_s = 0.0
-        self._pool, self._scratch = regions[0], scratch
+        self._pool, self._scratch = tiers[0], scratch
         self._peers: dict[str, _Endpoint] = {}
         self._loaded: set[str] = set()
         self._reads: dict[int, _Read] = {}
@@ -104,7 +102,7 @@ class NixlTransport:
 
     def start_read(self, read: StartRead) -> None:
         endpoint = self._peers.get(read.peer)
-        parts = list(_parts(endpoint.regions, self._pool, read)) if endpoint else []
+        parts = list(copies(endpoint.tiers, self._pool, read)) if endpoint else []
         self._start(read.lease, read.peer, parts)
 
     def ended_reads(self) -> list[tuple[int, bool]]:
@@ -129,16 +127,14 @@ class NixlTransport:
     def reading(self) -> bool:
         return bool(self._reads)
 
-    def _start(
-        self, key: int, peer: str, parts: list[tuple[str, list[_Span], list[_Span]]]
-    ) -> None:
-        size = sum(span[1] for _, sources, _ in parts for span in sources)
+    def _start(self, key: int, peer: str, parts: list[Copy]) -> None:
+        size = sum(span[1] for part in parts for span in part.sources)
         self._reads[key] = read = _Read(peer, size, time.monotonic(), [])
         try:
             read.ok = self._load(peer)
-            for kind, sources, targets in parts:
-                local = self._agent.get_xfer_descs(targets, _memory_kind(self._pool))
-                remote = self._agent.get_xfer_descs(sources, kind)
+            for part in parts:
+                local = self._agent.get_xfer_descs(part.targets, _memory_kind(part.target))
+                remote = self._agent.get_xfer_descs(part.sources, _memory_kind(part.source))
                 handle = self._agent.initialize_xfer("READ", local, remote, peer)
                 self._agent.transfer(handle)
                 read.handles.append(handle)
@@ -161,11 +157,11 @@ class NixlTransport:
     def _probe(self, peer: str, rounds: int) -> None:
         if (endpoint := self._peers.get(peer)) is None:
             return
-        there, here = endpoint.regions[0], self._scratch
+        there, here = endpoint.tiers[0][0], self._scratch
         size = min(there.blocks * there.block_bytes, here.blocks * here.block_bytes)
         source, target = (there.address, size, there.gpu or 0), (here.address, size, here.gpu or 0)
         self.send(peer, _WAKE)
-        self._start(key := next(self._probe_ids), peer, [(_memory_kind(there), [source], [target])])
+        self._start(key := next(self._probe_ids), peer, [Copy(there, here, [source], [target])])
         self._reads[key].probes_left = rounds - 1
 
     def _measured(self, read: _Read) -> None:
@@ -201,21 +197,3 @@ class NixlTransport:
 
 def _memory_kind(region: KvRegion) -> str:
     return "DRAM" if region.gpu is None else "VRAM"
-
-
-def _parts(
-    regions: list[KvRegion], pool: KvRegion, read: StartRead
-) -> Iterator[tuple[str, list[_Span], list[_Span]]]:
-    """The read's spans in each of the peer's regions. A run of blocks on both sides is one span."""
-    first, size = 0, pool.block_bytes
-    for region in regions:
-        runs = block_runs(
-            (source - first, target)
-            for source, target in zip(read.sources, read.targets, strict=True)
-            if first <= source < first + region.blocks
-        )
-        if runs:
-            sources = [(region.address + s * size, n * size, region.gpu or 0) for s, _, n in runs]
-            targets = [(pool.address + t * size, n * size, pool.gpu or 0) for _, t, n in runs]
-            yield _memory_kind(region), sources, targets
-        first += region.blocks

@@ -23,7 +23,7 @@ from msgspec import json
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, generate_latest, start_http_server
 
-from baton.engine.compute.load import Compute, load_compute
+from baton.engine.compute.load import load_compute
 from baton.engine.host_copier import HostCopier
 from baton.engine.plan import Hardware, KvRegion
 from baton.kv_transfer.nixl_transport import NixlTransport
@@ -70,12 +70,13 @@ class Worker:
         self._turn_began_s: float | None = None
         self._closed = False
         compute = load_compute(spec, settings, gpu_share=gpu_share, progress=progress)
-        block_bytes = compute.region.block_bytes
+        shards = [(compute.region, compute.kv)]
+        block_bytes = sum(region.block_bytes for region, _ in shards)
         copier = None
         if host_blocks := settings.kv.host_bytes // block_bytes:
-            copier = HostCopier(compute.kv, host_blocks, self._wake)
+            copier = HostCopier(shards, host_blocks, self._wake)
         self._transfers = TransferLoop(
-            partial(self._open_transport, name, settings, compute, copier),
+            partial(self._open_transport, name, settings, shards, copier),
             settings,
             block_bytes,
             lambda event: self._inbox.put(lambda: self._core.transfer_event(event)),
@@ -154,6 +155,7 @@ class Worker:
         self._transfers.stop()
         for thread in self._threads:
             thread.join(self._stall_s)
+        gc.unfreeze()
 
     def attach(self, router: int) -> None:
         self._inbox.put(partial(self._core.attach, router))
@@ -199,15 +201,19 @@ class Worker:
         return Reading(self.load(), core.tally, core.host.pool.counts(), self._exchange.refusals)
 
     def _open_transport(
-        self, worker_id: str, settings: Settings, compute: Compute, copier: HostCopier | None
+        self,
+        worker_id: str,
+        settings: Settings,
+        shards: list[tuple[KvRegion, torch.Tensor]],
+        copier: HostCopier | None,
     ) -> NixlTransport:
-        device = compute.kv.device
-        if compute.kv.is_cuda:
-            torch.cuda.set_device(device)  # without a context on its thread, UCX takes a slow path
-        self._scratch = torch.zeros(_PROBE_BYTES[device.type], dtype=torch.uint8, device=device)
-        scratch = KvRegion(self._scratch.data_ptr(), 1, self._scratch.nbytes, compute.region.gpu)
-        regions = [compute.region] + ([copier.region] if copier else [])
-        return NixlTransport(worker_id, settings.transfer.backend, regions, scratch)
+        region, kv = shards[0]
+        if kv.is_cuda:
+            torch.cuda.set_device(kv.device)  # with no context on its thread, UCX takes a slow path
+        self._scratch = kv.new_zeros(_PROBE_BYTES[kv.device.type])
+        scratch = KvRegion(self._scratch.data_ptr(), 1, self._scratch.nbytes, region.gpu)
+        tiers = [[region for region, _ in shards]] + ([copier.regions] if copier else [])
+        return NixlTransport(worker_id, settings.transfer.backend, tiers, scratch)
 
 
 def _grammar_tokenizer(spec: ModelSpec) -> LLTokenizer:

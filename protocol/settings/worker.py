@@ -19,6 +19,10 @@ class EngineSettings(Section):
     """Where workers compute. `auto` is a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is float32 on the CPU and the checkpoint's type on a GPU."""
+    quantization: Literal["auto", "fp8"] = "auto"
+    """`fp8` quantizes the weights as they load. `auto` keeps them as the checkpoint has them."""
+    expert_parallel: bool = False
+    """With several ranks, give each some whole experts instead of a slice of every expert."""
     context_len: PositiveInt | None = None
     """Most tokens of prompt and output in one request. By default, the model's own limit."""
     cpu_threads: PositiveInt | None = None
@@ -32,6 +36,8 @@ class EngineSettings(Section):
 class KvSettings(Section):
     block_size: Annotated[int, Field(ge=1, le=256)] | None = None
     """Tokens in a KV block, a power of two. By default 64 on a GPU and 16 on the CPU."""
+    dtype: Literal["auto", "fp8"] = "auto"
+    """`fp8` about halves the size of KV, at some cost in accuracy. `auto` is `engine.dtype`."""
     blocks: Annotated[int, Field(ge=2)] | None = None
     """Blocks in each worker's pool. By default, what fits in the worker's memory."""
     gpu_memory_share: Annotated[float, Field(gt=0, le=1)] = 0.92

@@ -22,7 +22,7 @@ def open_transport(name, first_value, backend="UCX"):
         KvRegion(memory[first:].ctypes.data, blocks, BLOCK_BYTES, None)
         for first, blocks in ((0, BLOCKS), (BLOCKS, BLOCKS), (2 * BLOCKS, 1))
     )
-    return NixlTransport(name, backend, [pool, host], scratch), memory
+    return NixlTransport(name, backend, [[pool], [host]], scratch), memory
 
 
 def lend(pipe):
