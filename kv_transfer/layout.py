@@ -1,6 +1,6 @@
 """Turns a read of blocks into spans of memory, between workers whose ranks may split heads apart.
 
-Each of our ranks gets just its own heads, each from one of the peer's ranks even if several hold it.
+Each of our ranks gets just its own heads, from one of the peer's ranks even if several hold them.
 """
 
 from collections.abc import Iterator
