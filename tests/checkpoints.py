@@ -65,6 +65,14 @@ FAMILIES = {
         "residual_multiplier": 0.7,
         "logits_scaling": 1.5,
     },
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": 37,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 48,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
 }
 
 
@@ -77,7 +85,7 @@ def save_checkpoint(folder, family="llama", *, seed=0, save_options=None, **conf
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:
             gain = 1.5 if "q_norm" in name or "k_norm" in name else 1.0
-            tensor.copy_(gain + 0.1 * noise)
+            tensor.copy_(gain - (family == "gemma3_text") + 0.1 * noise)
         elif tensor.dim() == 1:
             tensor.copy_(0.2 * noise)
         else:

@@ -6,17 +6,18 @@ import numpy as np
 
 from baton.engine.compute.passes import GRAPH_TOKENS
 from baton.engine.compute.runner import ModelRunner
-from baton.engine.plan import RowSetup, RowWrite, Segment, StepCosts, StepPlan
+from baton.engine.plan import RowSetup, RowWrite, Runner, Segment, StepCosts, StepPlan
 from baton.protocol.job import SamplingParams
 
 _LEAST_S = 1e-13  # a rate that noise has hidden must still be positive
 
 
-def measure_costs(runner: ModelRunner) -> StepCosts:
-    capacity, on_gpu = runner.capacity, runner.model.device.type == "cuda"
+def measure_costs(runner: Runner, local: ModelRunner) -> StepCosts:
+    """`local` is `runner`, or its first rank."""
+    capacity, on_gpu = local.capacity, local.model.device.type == "cuda"
     rows = min(capacity.rows, 32 if on_gpu else 8)
     context = min(capacity.context_len, 4096 if on_gpu else 512)
-    _fill_rows(runner, rows, context)
+    _fill_rows(runner, local, rows, context)
 
     def seconds(segments: list[Segment], repeats: int = 2) -> float:
         steps = []
@@ -30,12 +31,12 @@ def measure_costs(runner: ModelRunner) -> StepCosts:
         counts = [share + (row < extra) for row in range(rows)]
         return [Segment(row, 0, count, 1) for row, count in enumerate(counts) if count]
 
-    sizes = runner.layers.sizes
+    sizes = local.layers.sizes
     most = min(sizes[-1], rows * context, GRAPH_TOKENS if on_gpu else 64)
     probes = [size for size in (sizes if on_gpu else (1, 8, 64)) if size < most] + [most]
     times = [seconds(spread(size), 2 if size <= 640 else 1) for size in probes]
     times = np.minimum.accumulate(times[::-1])[::-1].tolist()  # noise only ever adds time
-    listed = sizes if runner.layers.padded else sorted({*probes, sizes[-1]})
+    listed = sizes if local.layers.padded else sorted({*probes, sizes[-1]})
     by_tokens = [
         (size, float(np.interp(size, probes, times)) * max(1, size / most)) for size in listed
     ]
@@ -47,21 +48,21 @@ def measure_costs(runner: ModelRunner) -> StepCosts:
     pair_s = (late - early) / (chunk * max(1, context - chunk))
     return StepCosts(
         tuple(by_tokens),
-        runner.layers.padded,
+        local.layers.padded,
         max(context_token_s, _LEAST_S),
         max(pair_s, _LEAST_S),
     )
 
 
-def _fill_rows(runner: ModelRunner, rows: int, context: int) -> None:
+def _fill_rows(runner: Runner, local: ModelRunner, rows: int, context: int) -> None:
     """Varied tokens reach varied experts, and separate blocks keep KV out of the caches."""
-    tokens = random.Random(0).choices(range(runner.model.vocab_size), k=context + rows * 64)
-    blocks = -(-context // runner.capacity.block_size)
+    tokens = random.Random(0).choices(range(local.model.vocab_size), k=context + rows * 64)
+    blocks = -(-context // local.capacity.block_size)
     plan = StepPlan(segments=[Segment(0, 0, 1, 0)])
     for row in range(rows):
         plan.setups.append(RowSetup(row, context, SamplingParams(max_tokens=1)))
         plan.token_writes.append(RowWrite(row, 0, tokens[row * 64 :][:context]))
-        table = [(row * blocks + index) % len(runner.cache) for index in range(blocks)]
+        table = [(row * blocks + index) % len(local.cache) for index in range(blocks)]
         plan.block_writes.append(RowWrite(row, 0, table))
     runner.forward(plan)
     runner.sample({}).result()

@@ -1,28 +1,35 @@
-"""Loads a model onto this worker's device, sizes its KV pool, and readies it to serve."""
+"""Loads a model onto this worker's devices, sizes its KV pool, and readies it to serve."""
 
 import hashlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from baton.engine.compute import memory
 from baton.engine.compute.costs import measure_costs
-from baton.engine.compute.runner import Capacity, ModelRunner
-from baton.engine.compute.transfer import reserve_staging
-from baton.engine.models.architecture import Architecture
-from baton.engine.models.families import read_architecture
-from baton.engine.models.resolve import digest, resolve_draft
-from baton.engine.models.transformer import Transformer
-from baton.engine.models.weights import Checkpoint, RandomWeights, Weights
+from baton.engine.compute.followers import Followers
+from baton.engine.compute.rank import Rank, new_pool
+from baton.engine.compute.runner import ModelRunner
+from baton.engine.models.sharding import Share, check_ranks
 from baton.engine.plan import KvRegion, Runner, StepCosts
-from baton.protocol.errors import UserError
 from baton.protocol.model import ModelSpec
 from baton.protocol.settings.worker import WorkerSettings
 
 PROTOCOL_VERSION = 1  # of what workers say to each other, and of the layout of a block
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """One rank's pool. A block of it is an equal slice for each of `heads`, in order."""
+
+    kv: Tensor  # [blocks, block_bytes] uint8, allocated by this process
+    heads: range  # with fewer KV heads than ranks, several shards hold the same one
+
+    @property
+    def region(self) -> KvRegion:
+        return KvRegion(self.kv.data_ptr(), len(self.kv), self.kv.shape[1], self.kv.device.index)
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,8 +37,8 @@ class Compute:
     runner: Runner
     draft: Runner | None  # takes the same rows and block ids, and has KV of its own
     costs: StepCosts
-    region: KvRegion
-    kv: Tensor  # [blocks, block_bytes] uint8: the memory of `region`
+    shards: tuple[Shard, ...]
+    kv_heads: int
     fingerprint: str  # workers can use each other's KV only if theirs are equal
     block_size: int
     blocks: int
@@ -39,6 +46,15 @@ class Compute:
     step_tokens: int  # a step holds these, and one token and its drafts for each row
     context_len: int
     overlap: bool
+    close: Callable[[], None]  # ends the other ranks' processes
+
+    @property
+    def kv(self) -> Tensor:
+        return self.shards[0].kv
+
+    @property
+    def region(self) -> KvRegion:
+        return self.shards[0].region
 
 
 def load_compute(
@@ -47,114 +63,47 @@ def load_compute(
     *,
     gpu_share: float,
     progress: Callable[[str], None],
+    ranks: int = 1,
 ) -> Compute:
-    device = _device(settings)
-    on_gpu = device.type == "cuda"
-    context_len = settings.engine.context_len or spec.context_len
-    if context_len > spec.context_len:
-        raise UserError(
-            f"engine.context_len={context_len} is past the limit of {spec.name}, {spec.context_len}"
-        )
-    rows = settings.scheduler.max_sequences or (512 if on_gpu else 64)
-    step_tokens = settings.scheduler.step_tokens or (8192 if on_gpu else 512)
-    block_size = settings.kv.block_size or (64 if on_gpu else 16)
-    speculation = settings.speculation
-    samples = rows * (1 if speculation.method == "off" else 1 + speculation.tokens)
-    capacity = Capacity(rows, context_len, block_size, step_tokens + samples, samples)
+    """With several `ranks`, start a process for each but the first. They live and die together."""
+    whole_experts = False
+    check_ranks(spec, ranks, expert_parallel=whole_experts)
+    shares = [Share(rank, ranks, whole_experts) for rank in range(ranks)]
+    first = Rank(spec, settings, shares[0], gpu_share)
+    with ExitStack() as cleanup, first.budget.explain_exhaustion():
+        followers = Followers(first, shares[1:], gpu_share)
+        cleanup.callback(followers.close)
+        first.load(progress)
+        local = first.runners[0]
+        followers.meet()
+        progress("compiling kernels" if first.on_gpu else "sizing the KV pool")
+        blocks = min([first.count_blocks(), *followers.answers()])
+        progress("warming up")
+        pools = [new_pool(blocks, local.block_bytes, first.device), *followers.give_pools(blocks)]
+        first.start(pools[0])
+        followers.answers()
+        runner = followers if ranks > 1 else local
+        costs = measure_costs(runner, local)
+        cleanup.pop_all()
 
-    specs = [spec]
-    if speculation.method == "draft" and speculation.draft_model:
-        specs.append(resolve_draft(speculation.draft_model, spec))
-    models = [read_architecture(each.folder(weights=False)) for each in specs]
-    dtypes = [_dtype(settings, model, device) for model in models]
-    budget = memory.Budget(device, settings.kv, gpu_share)
-    budget.check_weights(
-        sum(m.parameters() * dtype.itemsize for m, dtype in zip(models, dtypes, strict=True))
-    )
-    with budget.explain_exhaustion():
-        runners = []
-        for each, model, dtype in zip(specs, models, dtypes, strict=True):
-            weights = _weights(each, device, dtype, progress)
-            transformer = Transformer(model, weights, context_len, spec.vocab_size)
-            runners.append(ModelRunner(transformer, capacity))
-        blocks = _warm_up(runners, budget, progress)
-        costs = measure_costs(runners[0])
-
-    kv = runners[0].cache.view(blocks, -1).view(torch.uint8)
+    capacity, kv_heads = first.capacity, local.model.architecture.kv_heads
     return Compute(
-        runner=runners[0],
-        draft=runners[1] if len(runners) > 1 else None,
+        runner=runner,
+        draft=first.runners[1] if len(first.runners) > 1 else None,
         costs=costs,
-        region=KvRegion(kv.data_ptr(), blocks, kv.shape[1], device.index),
-        kv=kv,
-        fingerprint=_fingerprint(spec, runners[0]),
-        block_size=block_size,
+        shards=tuple(
+            Shard(pool, share.of(kv_heads)) for pool, share in zip(pools, shares, strict=True)
+        ),
+        kv_heads=kv_heads,
+        fingerprint=_fingerprint(spec, local),
+        block_size=capacity.block_size,
         blocks=blocks,
-        rows=rows,
-        step_tokens=step_tokens,
-        context_len=context_len,
-        overlap=on_gpu if settings.engine.overlap is None else settings.engine.overlap,
+        rows=capacity.rows,
+        step_tokens=capacity.tokens - capacity.samples,
+        context_len=capacity.context_len,
+        overlap=first.on_gpu if settings.engine.overlap is None else settings.engine.overlap,
+        close=followers.close,
     )
-
-
-def _device(settings: WorkerSettings) -> torch.device:
-    wanted = settings.engine.device
-    if wanted != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if wanted == "cuda":
-        raise UserError("engine.device=cuda, but torch finds no CUDA GPU here")
-    if settings.engine.cpu_threads:
-        torch.set_num_threads(settings.engine.cpu_threads)
-    return torch.device("cpu")
-
-
-def _dtype(settings: WorkerSettings, model: Architecture, device: torch.device) -> torch.dtype:
-    name: str = settings.engine.dtype
-    if name == "auto":
-        name = model.dtype if device.type == "cuda" else "float32"
-    if name not in _DTYPES:
-        raise UserError(f"the model's dtype is {name}; set engine.dtype to one of {list(_DTYPES)}")
-    return _DTYPES[name]
-
-
-def _weights(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, progress: Callable[[str], None]
-) -> Weights:
-    if spec.revision and not spec.random_weights:
-        progress(f"downloading {spec.name}")
-    folder = spec.folder(weights=True)
-    progress(f"loading {spec.name}")
-    if digest(folder, spec.revision, random_weights=spec.random_weights) != spec.digest:
-        raise UserError(f"the files in {folder} are not those that the cluster started with")
-    if spec.random_weights:
-        return RandomWeights(device, dtype)
-    return Checkpoint(folder, device, dtype)
-
-
-def _warm_up(
-    runners: list[ModelRunner], budget: memory.Budget, progress: Callable[[str], None]
-) -> int:
-    """Give each runner its pool, and return the number of blocks."""
-    device = runners[0].model.device
-    block_bytes = sum(runner.cache[0].nbytes for runner in runners)
-    if device.type != "cuda":
-        blocks = budget.host_blocks(block_bytes)
-        for runner in runners:
-            runner.cache = runner.empty_cache(blocks)
-        return blocks
-
-    from baton.engine.compute.warmup import capture_graphs, compile_kernels
-
-    progress("compiling kernels")
-    compile_kernels(runners)
-    blocks = budget.gpu_blocks(block_bytes, [runner.rehearse for runner in runners])
-    for runner in runners:
-        runner.cache = runner.empty_cache(blocks).zero_()
-    progress("capturing CUDA graphs")
-    capture_graphs(runners)
-    reserve_staging(device)
-    progress("timing steps")
-    return blocks
 
 
 def _fingerprint(spec: ModelSpec, runner: ModelRunner) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import psutil
 import torch
 
 from baton.protocol.errors import UserError
@@ -16,7 +17,9 @@ _LEAST_BLOCKS = 2
 class Budget:
     """On a GPU, a share of its total: what is free depends on how far a neighbour has loaded."""
 
-    def __init__(self, device: torch.device, settings: KvSettings, gpu_share: float) -> None:
+    def __init__(
+        self, device: torch.device, settings: KvSettings, gpu_share: float, rank: int
+    ) -> None:
         self._settings = settings
         if device.type == "cuda":
             # NIXL is only fast on memory that came from a single cudaMalloc.
@@ -25,21 +28,19 @@ class Budget:
             self._held_before = torch.cuda.memory_allocated()
             allowed = int(total * settings.gpu_memory_share * gpu_share)
             cached = torch.cuda.memory_reserved() - self._held_before
-            self._bytes = min(allowed, free + cached) - _UNCOUNTED_BYTES
+            processes = 2 if rank else 1  # the first rank's process allocates every rank's pool
+            self._bytes = min(allowed, free + cached) - processes * _UNCOUNTED_BYTES
             self._limit = (
                 f"this worker may use {_size(self._bytes)} of the GPU ({_size(free)} is free, "
                 f"kv.gpu_memory_share={settings.gpu_memory_share}, and its part is {gpu_share:.0%})"
             )
         else:
-            import psutil
-
             self._bytes = psutil.virtual_memory().available
             self._limit = f"this host has {_size(self._bytes)} of memory available"
 
     def check_weights(self, size_bytes: int) -> None:
         if size_bytes > self._bytes:
             raise UserError(f"the model's weights take {_size(size_bytes)}, but {self._limit}")
-        self._weight_bytes = size_bytes
 
     @contextmanager
     def explain_exhaustion(self) -> Iterator[None]:
@@ -55,7 +56,7 @@ class Budget:
                 f"kv.cpu_bytes={self._settings.cpu_bytes} holds fewer than {_LEAST_BLOCKS} blocks "
                 f"of {block_bytes} bytes"
             )
-        return self._checked(blocks, block_bytes, self._bytes - self._weight_bytes)
+        return self._checked(blocks, block_bytes, psutil.virtual_memory().available)
 
     def gpu_blocks(self, block_bytes: int, largest_steps: Sequence[Callable[[], None]]) -> int:
         """Run the largest steps, and fill what they leave."""

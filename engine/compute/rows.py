@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from baton.engine.compute.transfer import staging
-from baton.engine.plan import StepPlan
+from baton.engine.plan import RowWrite, StepPlan
 from baton.kernels.sampling_inputs import RULE_WORDS, encode_rules
 
 
@@ -36,7 +36,7 @@ class Rows:
             asked = -1 if params.logprobs is None else params.logprobs
             self.logprobs[row] = min(asked, self._vocab_size)
             self.prompt_logprobs[row] = min(params.prompt_logprobs or 0, self._vocab_size)
-            rule_writes.append((row, 0, encode_rules(params, prompt_len, self._vocab_size)))
+            rule_writes.append(RowWrite(row, 0, encode_rules(params, prompt_len, self._vocab_size)))
 
         shifts, runs, total = [], [], 0
         all_writes = (plan.token_writes, plan.block_writes, rule_writes)

@@ -19,7 +19,7 @@ from baton.engine.compute.passes import Pass, draw_sizes, token_sizes
 from baton.engine.compute.rows import Rows
 from baton.engine.compute.transfer import Moment, download, staging, upload
 from baton.engine.models.transformer import Transformer
-from baton.engine.plan import StepPlan, StepResult, TokenMask
+from baton.engine.plan import Segment, StepPlan, StepResult, TokenMask
 from baton.kernels import device as kernel_device
 from baton.kernels.batch import expand
 from baton.kernels.sampling import make_sampler
@@ -47,7 +47,9 @@ class ModelRunner:
     def __init__(self, model: Transformer, capacity: Capacity) -> None:
         self.model, self.capacity = model, capacity
         device = self._device = model.device
-        self.cache = self.empty_cache(1)  # replace it before any graph is captured
+        shape = model.block_shape(capacity.block_size)
+        self.cache = torch.zeros(1, *shape, dtype=model.dtype, device=device)  # until `use_pool`
+        self.block_bytes = self.cache.nbytes
         padded = kernel_device.uses_triton(self.cache)
         draws = -(-max(capacity.samples, _SCORED_AT_ONCE) // 16) * 16
         self.layers = Pass(self._run_layers, token_sizes(capacity.tokens), padded)
@@ -70,9 +72,9 @@ class ModelRunner:
         upload(self._blank, self._inputs)
         self._launched: _Launched | None = None
 
-    def empty_cache(self, blocks: int) -> Tensor:
-        shape = blocks, *self.model.block_shape(self.capacity.block_size)
-        return torch.empty(shape, dtype=self.model.dtype, device=self._device)
+    def use_pool(self, pool: Tensor) -> None:
+        """Keep KV in `pool`, which is [blocks, block_bytes] uint8. Do this before any capture."""
+        self.cache = pool.view(self.cache.dtype).view(-1, *self.cache.shape[1:])
 
     def forward(self, plan: StepPlan) -> None:
         if self._device.type == "cuda":
@@ -81,15 +83,15 @@ class ModelRunner:
         self._rows.apply(plan)
         staged, words = staging(self._device, len(self._blank))
         words[:] = self._blank
-        segments = words[self._split :].reshape(-1, 4)[: len(plan.segments)]
-        segments.flat = np.fromiter(chain.from_iterable(plan.segments), np.int32, segments.size)
+        segments = np.fromiter(chain.from_iterable(plan.segments), np.int32).reshape(-1, 4)
+        words[self._split :][: segments.size] = segments.ravel()
         ends = segments[:, 2].cumsum()
         draws = words[: self._split].reshape(len(_NO_DRAW), -1)
         samples = self._list_samples(segments, ends, draws)
         self._inputs.copy_(staged, non_blocking=True)
         self.layers(int(ends[-1]))
         scored = {
-            index: self._list_scores(*segments[index, :2], ends[index] - segments[index, 2], count)
+            index: self._list_scores(plan.segments[index], ends[index], count)
             for index, count in plan.scored.items()
         }
         self._launched = _Launched(start, draws[:, :samples], scored)
@@ -138,12 +140,12 @@ class ModelRunner:
         draws[_ALTERNATIVES, :total] = self._rows.logprobs[rows]
         return total
 
-    def _list_scores(self, row: int, start: int, source: int, count: int) -> Ints:
+    def _list_scores(self, segment: Segment, end: int, count: int) -> Ints:
         draws = _NO_DRAW.repeat(count, 1)
-        draws[_SOURCE] = source + np.arange(count)
-        draws[_POSITION] = start + 1 + np.arange(count)
-        draws[_ACTION], draws[_ROW] = Action.READ, row
-        draws[_ALTERNATIVES] = self._rows.prompt_logprobs[row]
+        draws[_SOURCE] = end - segment.count + np.arange(count)
+        draws[_POSITION] = segment.start + 1 + np.arange(count)
+        draws[_ACTION], draws[_ROW] = Action.READ, segment.row
+        draws[_ALTERNATIVES] = self._rows.prompt_logprobs[segment.row]
         return draws
 
     def _upload_draws(self, draws: Ints) -> None:

@@ -1,6 +1,7 @@
 """A model's structure in Baton's own terms, whatever its family calls things."""
 
 import math
+from typing import Literal
 
 from msgspec import Struct
 
@@ -30,6 +31,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     per_token: int
     width: int
     normalize: bool  # the chosen experts' weights sum to one
+    shared_width: int = 0  # of an MLP that every token also passes through
 
 
 class Layer(Struct, frozen=True, kw_only=True):
@@ -55,9 +57,13 @@ class Architecture(Struct, frozen=True, kw_only=True):
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    activation: Literal["silu", "gelu_tanh"] = "silu"
+    output_norms: bool = False  # attention and the MLP norm their outputs as well as their inputs
+    norms_from_one: bool = False  # a norm's weight is stored less one
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that play no part in generating text
 
     def parameters(self) -> int:
         """Near enough to tell whether the model fits."""

@@ -15,17 +15,17 @@ from baton.protocol.errors import UserError
 Size = Annotated[int, msgspec.Meta(gt=0)]
 FULL, SLIDING = "full_attention", "sliding_attention"
 
-# Keys that change a model's output in any family, and the values that Baton implements.
+# Keys that change a model's output in any family, and the values but null that Baton has.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "quantization_config": (None,),
-    "partial_rotary_factor": (None, 1),
-    "attn_logit_softcapping": (None,),
-    "final_logit_softcapping": (None,),
-    "dual_chunk_attention_config": (None,),
-    "per_layer_config": (None, {}),
-    "rope_interleaved": (None, False),
-    "use_bidirectional_attention": (None, False),
-    "is_causal": (None, True),
+    "quantization_config": (),
+    "partial_rotary_factor": (1,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "dual_chunk_attention_config": (),
+    "per_layer_config": ({},),
+    "rope_interleaved": (False,),
+    "use_bidirectional_attention": (False,),
+    "is_causal": (True,),
 }
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -59,7 +59,7 @@ class Config:
     def __init__(self, keys: dict[str, Any], defaults: dict[str, Any]) -> None:
         self._keys = defaults | keys
         for key, implemented in _IMPLEMENTED.items():
-            require(key, self._keys.get(key), implemented)
+            self.require(key, *implemented)
         self.depth = self.size("num_hidden_layers")
 
     def get(self, key: str, kind: Any, default: object = None) -> Any:
@@ -73,7 +73,10 @@ class Config:
     def flag(self, key: str) -> bool:
         return bool(self.get(key, bool, False))
 
-    def rope(self, parameters: dict[str, Any] | None = None) -> Rope:
+    def require(self, key: str, *implemented: object) -> None:
+        require(key, self._keys.get(key), (None, *implemented))
+
+    def rope(self, parameters: dict[str, Any] | None = None, theta_key: str = "rope_theta") -> Rope:
         """`parameters`, or else the model's only ones, completed from the older top-level keys."""
         if parameters is None:
             parameters = self.get("rope_scaling", dict, {}) or self.get("rope_parameters", dict, {})
@@ -81,7 +84,7 @@ class Config:
         positions = self.size("max_position_embeddings")
         original = "original_max_position_embeddings"
         given.setdefault("rope_type", given.pop("type", "default"))
-        given.setdefault("rope_theta", self.get("rope_theta", float, 1e4))
+        given.setdefault("rope_theta", self.get(theta_key, float, 1e4))
         given[original] = self.size(original, given.get(original, positions))
         require("rope_type", given["rope_type"], _ROPE_TYPES)
         require("partial_rotary_factor", given.pop("partial_rotary_factor", 1), (1,))
@@ -120,7 +123,8 @@ class Config:
 
     def architecture(self, layers: tuple[Layer, ...], **particular: Any) -> Architecture:
         """What every family states in the same way, with what is `particular` to one."""
-        require("hidden_act", self.get("hidden_act", str, "silu"), ("silu", "swish"))
+        if "activation" not in particular:
+            self.require("hidden_act", "silu", "swish")
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
         kv_heads = self.size("num_key_value_heads", heads)
         head_dim = self.size("head_dim", hidden // heads)

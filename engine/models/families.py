@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.engine.models.architecture import Architecture
-from baton.engine.models.config import Config, Size, read_json, require
+from baton.engine.models.architecture import Architecture, Layer
+from baton.engine.models.config import FULL, SLIDING, Config, Size, convert, read_json, require
 
 
 def _llama(config: Config) -> Architecture:
@@ -74,10 +74,49 @@ def _granite_moe(config: Config) -> Architecture:
     )
 
 
+def _gemma3(config: Config) -> Architecture:
+    config.require("hidden_activation", "gelu_pytorch_tanh")
+    period = config.size("sliding_window_pattern", 6)
+    windows = config.windows([(index + 1) % period > 0 for index in range(config.depth)])
+    by_kind = config.get("rope_parameters", dict[str, dict[str, Any]], {})
+    far = config.rope(by_kind.get(FULL, {}) | config.get("rope_scaling", dict, {}))
+    near = config.rope(by_kind.get(SLIDING, {}), "rope_local_base_freq")
+    bias = config.flag("attention_bias")
+    return config.architecture(
+        tuple(Layer(rope=near if each else far, window=each, mixture=None) for each in windows),
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        activation="gelu_tanh",
+        output_norms=True,
+        norms_from_one=True,
+        attention_scale=config.get("query_pre_attn_scalar", float) ** -0.5,
+        embedding_scale=config.size("hidden_size") ** 0.5,
+        unused_prefixes=tuple(
+            root + part
+            for root in ("", "model.")
+            for part in ("vision_tower.", "multi_modal_projector.")
+        ),
+    )
+
+
+_GEMMA3_DEFAULTS = {
+    "vocab_size": 262_208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "rope_theta": 1e6,
+}
+
+
 class Family(NamedTuple):
     class_name: str  # as a config's `architectures` has it
     read: Callable[[Config], Architecture]
-    defaults: dict[str, Any]  # transformers' own, where an absent key would not show in a shape
+    defaults: dict[str, Any]  # transformers' own, for keys that checkpoints leave out
 
 
 FAMILIES = {
@@ -88,6 +127,8 @@ FAMILIES = {
     "qwen3": Family("Qwen3ForCausalLM", _qwen3, {"sliding_window": 4096, "head_dim": 128}),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe, {"sliding_window": 4096}),
     "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, {}),
+    "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, _GEMMA3_DEFAULTS),
+    "gemma3": Family("Gemma3ForConditionalGeneration", _gemma3, _GEMMA3_DEFAULTS),
 }
 
 
@@ -95,7 +136,9 @@ def read_architecture(folder: Path) -> Architecture:
     keys = read_json(folder / "config.json")
     require("model_type", keys.get("model_type"), list(FAMILIES))
     family = FAMILIES[keys["model_type"]]
-    config = Config(keys, family.defaults)
-    for name in config.get("architectures", list[str], []):
+    for name in convert("architectures", keys.get("architectures") or [], list[str]):
         require("architecture", name, (family.class_name,))
-    return family.read(config)
+    text = convert("text_config", keys.get("text_config") or {}, dict)  # of a model that also sees
+    return family.read(
+        Config(keys | {k: v for k, v in text.items() if v is not None}, family.defaults)
+    )

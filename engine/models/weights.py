@@ -1,9 +1,9 @@
 """Where a model's tensors come from: a checkpoint that must match it exactly, or a seeded draw."""
 
-import re
 import zlib
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,8 @@ from baton.protocol.errors import UserError
 
 # Other spellings of a tensor's name, and the one that models ask for.
 _SPELLINGS = (
+    ("model.language_model.", "model."),
+    ("language_model.", ""),
     (".block_sparse_moe.", ".mlp."),
     (".input_linear.weight", ".experts.gate_up_proj"),
     (".output_linear.weight", ".experts.down_proj"),
@@ -23,44 +25,65 @@ _SPELLINGS = (
     (".w3.", ".up_proj."),
     (".w2.", ".down_proj."),
 )
-_DERIVED = re.compile(r"rotary_emb\.inv_freq$")  # old checkpoints save it
+_DERIVED = "rotary_emb.inv_freq"  # old checkpoints save it
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
+class Span(NamedTuple):
+    """A dimension of a stored tensor, and the part of it to read."""
+
+    size: int
+    part: range
+
+    @classmethod
+    def whole(cls, size: int) -> "Span":
+        return cls(size, range(size))
+
+
 class Weights(ABC):
+    random = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self._unused: set[str] = set()
 
     @abstractmethod
-    def fill(self, name: str, out: Tensor) -> None:
-        """Write the named tensor, which must have the shape of `out`."""
+    def _read(self, name: str, shape: list[int]) -> Tensor:
+        """The whole tensor, on any device and of any float type."""
 
-    @abstractmethod
     def stored(self, name: str) -> bool:
         """Whether a file holds this tensor."""
+        return False
 
-    @abstractmethod
-    def check_all_used(self) -> None: ...
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=dtype or self.dtype)
 
-    def empty(self, *shape: int) -> Tensor:
-        return torch.empty(shape, device=self.device, dtype=self.dtype)
+    def fill(self, name: str, out: Tensor, *spans: Span) -> Tensor:
+        whole = self._read(name, [span.size for span in spans])
+        self._unused.discard(name)
+        return out.copy_(whole[tuple(slice(span.part.start, span.part.stop) for span in spans)])
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        return self.stack({name: shape[0]}, *shape[1:])
+    def take(self, name: str, *spans: Span, dtype: torch.dtype | None = None) -> Tensor:
+        return self.fill(name, self.empty(*(len(span.part) for span in spans), dtype=dtype), *spans)
 
-    def stack(self, rows: dict[str, int], *shape: int) -> Tensor:
-        """Join tensors, given as name: number of rows, along their first dimension."""
-        out = self.empty(sum(rows.values()), *shape)
-        for name, part in zip(rows, out.split(list(rows.values())), strict=True):
-            self.fill(name, part)
-        return out
+    def ignore(self, *prefixes: str) -> None:
+        self._unused = {name for name in self._unused if not name.startswith(prefixes)}
+
+    def check_all_used(self) -> None:
+        if self._unused:
+            raise UserError(
+                f"the checkpoint has {len(self._unused)} tensors that its config has no place for, "
+                f"such as {min(self._unused)}"
+            )
 
 
 class Checkpoint(Weights):
+    """The files are mapped into memory, so only the parts that are copied out are read."""
+
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._folder = folder
-        self._unused: dict[str, tuple[safe_open, str]] = {}
+        self._places: dict[str, tuple[safe_open, str]] = {}
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")
@@ -70,32 +93,26 @@ class Checkpoint(Weights):
                 name = key
                 for spelling, ours in _SPELLINGS:
                     name = name.replace(spelling, ours)
-                if name in self._unused:
+                if name in self._places:
                     raise self._error(f"holds the tensor {key} twice")
-                self._unused[name] = file, key
+                self._places[name] = file, key
+        self._unused = {name for name in self._places if not name.endswith(_DERIVED)}
 
-    def fill(self, name: str, out: Tensor) -> None:
-        if name not in self._unused:
+    def stored(self, name: str) -> bool:
+        return name in self._places
+
+    def _read(self, name: str, shape: list[int]) -> Tensor:
+        if name not in self._places:
             raise self._error(f"lacks the tensor {name}")
-        file, key = self._unused.pop(name)
-        tensor = file.get_tensor(key)
-        if tensor.shape != out.shape:
+        file, key = self._places[name]
+        tensor: Tensor = file.get_tensor(key)
+        if list(tensor.shape) != shape:
             raise self._error(
-                f"has {key} of shape {list(tensor.shape)}, but its config implies {list(out.shape)}"
+                f"has {key} of shape {list(tensor.shape)}, but its config implies {shape}"
             )
         if tensor.dtype not in _FLOAT_TYPES:
             raise self._error(f"has {key} as {tensor.dtype}, a quantization that its config omits")
-        out.copy_(tensor)
-
-    def stored(self, name: str) -> bool:
-        return name in self._unused
-
-    def check_all_used(self) -> None:
-        unused = [key for _, key in self._unused.values() if not _DERIVED.search(key)]
-        if unused:
-            raise self._error(
-                f"has {len(unused)} tensors that its config has no place for, such as {unused[0]}"
-            )
+        return tensor
 
     def _error(self, fault: str) -> UserError:
         return UserError(f"the checkpoint in {self._folder} {fault}")
@@ -104,15 +121,11 @@ class Checkpoint(Weights):
 class RandomWeights(Weights):
     """Norms of 1, biases of 0, embeddings from N(0, 1) and other matrices from N(0, 0.02)."""
 
-    def fill(self, name: str, out: Tensor) -> None:
-        if out.dim() == 1:
-            out.fill_(0 if name.endswith("bias") else 1)
-        else:
-            generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
-            out.normal_(std=1 if "embed_tokens" in name else 0.02, generator=generator)
+    random = True
 
-    def stored(self, name: str) -> bool:
-        return False
-
-    def check_all_used(self) -> None:
-        pass
+    def _read(self, name: str, shape: list[int]) -> Tensor:
+        if len(shape) == 1:
+            return self.empty(*shape).fill_(0 if name.endswith("bias") else 1)
+        generator = torch.Generator(self.device).manual_seed(zlib.crc32(name.encode()))
+        std = 1 if "embed_tokens" in name else 0.02
+        return self.empty(*shape).normal_(std=std, generator=generator)

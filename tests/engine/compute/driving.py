@@ -10,11 +10,11 @@ from baton.protocol.job import SamplingParams
 from baton.protocol.settings.worker import WorkerSettings
 
 
-def load(model, *, random_weights=False, **sections):
+def load(model, *, random_weights=False, ranks=1, **sections):
     sections["engine"] = {"device": "cpu"} | sections.get("engine", {})
     spec = resolve_model(str(model), random_weights=random_weights)
     settings = WorkerSettings.model_validate(sections)
-    return load_compute(spec, settings, gpu_share=1.0, progress=lambda text: None)
+    return load_compute(spec, settings, gpu_share=1.0, progress=lambda text: None, ranks=ranks)
 
 
 @dataclass

@@ -2,9 +2,18 @@
 
 import pytest
 import torch
+from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 
 from baton.protocol.job import SamplingParams
-from tests.checkpoints import FAMILIES, GRANITE, SMOL, Reference, random_prompt, save_checkpoint
+from tests.checkpoints import (
+    FAMILIES,
+    GRANITE,
+    SMOL,
+    Reference,
+    random_prompt,
+    save_checkpoint,
+    tiny_tokenizer,
+)
 from tests.engine.compute.driving import generate, load
 
 
@@ -87,3 +96,16 @@ def test_tiny_checkpoints_notice_a_change_anywhere_in_a_long_context(family, tmp
     for start in (0, 288, 560):
         changed = prompt[:start] + random_prompt(16, seed=1) + prompt[start + 16 :]
         assert reference.greedy(changed, 24) != output
+
+
+def test_the_text_model_of_a_gemma_that_also_sees_matches_transformers(tmp_path):
+    text = Reference(save_checkpoint(tmp_path, "gemma3_text"))
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = Gemma3Config(text_config=text.model.config, vision_config=vision)
+    whole = Gemma3ForConditionalGeneration(config)
+    whole.model.language_model.load_state_dict(text.model.model.state_dict())
+    for original_names in (True, False):
+        folder = tmp_path / str(original_names)
+        whole.save_pretrained(folder, save_original_format=original_names)
+        tiny_tokenizer().save_pretrained(folder)
+        assert_matches(load(folder), text, [random_prompt(60)], max_tokens=4, chunk=50)

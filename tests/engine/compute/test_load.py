@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from baton.engine.compute.load import load_compute
 from baton.engine.models.resolve import resolve_model
-from baton.engine.models.weights import RandomWeights
+from baton.engine.models.weights import RandomWeights, Span
 from baton.protocol.errors import UserError
 from baton.protocol.job import SamplingParams
 from baton.protocol.settings.worker import WorkerSettings
@@ -103,9 +103,10 @@ def test_random_weights_need_no_files_and_are_the_same_on_every_worker(tmp_path)
     first, second = (generate(load(folder, random_weights=True), [[7]], params) for _ in range(2))
     assert first == second
     weights = RandomWeights(torch.device("cpu"), torch.float32)
-    assert weights.take("model.norm.weight", 4).tolist() == [1] * 4
-    assert weights.take("model.embed_tokens.weight", 99, 99).std() == pytest.approx(1, rel=0.05)
-    assert weights.take(UP, 99, 99).std() == pytest.approx(0.02, rel=0.05)
+    square = [Span.whole(99)] * 2
+    assert weights.take("model.norm.weight", Span.whole(4)).tolist() == [1] * 4
+    assert weights.take("model.embed_tokens.weight", *square).std() == pytest.approx(1, rel=0.05)
+    assert weights.take(UP, *square).std() == pytest.approx(0.02, rel=0.05)
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB_SIZE - 11, VOCAB_SIZE + 500])

@@ -94,7 +94,7 @@ def test_the_padded_triton_path_gives_what_the_cpu_path_gives(family, tmp_path, 
     prompts = [random_prompt(length, length) for length in (3, 19)]
     params = SamplingParams(max_tokens=3, temperature=0.8, top_k=9, logprobs=1, prompt_logprobs=0)
     if not CUDA:  # the interpreter would take minutes
-        monkeypatch.setattr("baton.engine.compute.load.measure_costs", lambda runner: None)
+        monkeypatch.setattr("baton.engine.compute.load.measure_costs", lambda *runners: None)
     outputs = []
     for path, device in ((nullcontext(), "cpu"), (triton_path(), DEVICE)):
         with path:

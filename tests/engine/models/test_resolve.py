@@ -7,7 +7,7 @@ import sys
 import pytest
 from transformers import AutoConfig
 
-from baton.engine.models.families import FAMILIES, read_architecture
+from baton.engine.models.families import read_architecture
 from baton.engine.models.resolve import resolve_draft, resolve_model
 from baton.protocol.errors import UserError
 from tests import checkpoints
@@ -141,7 +141,7 @@ def test_a_draft_must_share_the_tokenizer(original, folder):
         resolve_draft(SMOL, target)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
 @pytest.mark.parametrize(
     "older_keys",
     [
