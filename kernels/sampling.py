@@ -114,4 +114,5 @@ def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """A bijection in which each input bit flips half the output bits (Wellons's constants)."""
     x = (x ^ (x >> 16)) * 0x21F0AAAD
     x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
+    x ^= x >> 15
+    return x

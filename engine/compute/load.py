@@ -21,24 +21,11 @@ PROTOCOL_VERSION = 1  # of what workers say to each other, and of the layout of 
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
-    """One rank's pool. A block of it is an equal slice for each of `heads`, in order."""
-
-    kv: Tensor  # [blocks, block_bytes] uint8, allocated by this process
-    heads: range  # with fewer KV heads than ranks, several shards hold the same one
-
-    @property
-    def region(self) -> KvRegion:
-        return KvRegion(self.kv.data_ptr(), len(self.kv), self.kv.shape[1], self.kv.device.index)
-
-
-@dataclass(frozen=True, slots=True)
 class Compute:
     runner: Runner
     draft: Runner | None  # takes the same rows and block ids, and has KV of its own
     costs: StepCosts
-    shards: tuple[Shard, ...]
-    kv_heads: int
+    shards: list[tuple[KvRegion, Tensor]]  # each rank's pool, also as uint8 [blocks, block_bytes]
     fingerprint: str  # workers can use each other's KV only if theirs are equal
     block_size: int
     blocks: int
@@ -47,14 +34,6 @@ class Compute:
     context_len: int
     overlap: bool
     close: Callable[[], None]  # ends the other ranks' processes
-
-    @property
-    def kv(self) -> Tensor:
-        return self.shards[0].kv
-
-    @property
-    def region(self) -> KvRegion:
-        return self.shards[0].region
 
 
 def load_compute(
@@ -66,7 +45,12 @@ def load_compute(
     ranks: int = 1,
 ) -> Compute:
     """With several `ranks`, start a process for each but the first. They live and die together."""
-    whole_experts = False
+    if settings.engine.expert_parallel or "fp8" in (
+        settings.engine.quantization,
+        settings.kv.dtype,
+    ):
+        raise UserError("engine.expert_parallel and fp8 are not implemented")
+    whole_experts = settings.engine.expert_parallel
     check_ranks(spec, ranks, expert_parallel=whole_experts)
     shares = [Share(rank, ranks, whole_experts) for rank in range(ranks)]
     first = Rank(spec, settings, shares[0], gpu_share)
@@ -91,10 +75,10 @@ def load_compute(
         runner=runner,
         draft=first.runners[1] if len(first.runners) > 1 else None,
         costs=costs,
-        shards=tuple(
-            Shard(pool, share.of(kv_heads)) for pool, share in zip(pools, shares, strict=True)
-        ),
-        kv_heads=kv_heads,
+        shards=[
+            (_region(pool, share.of(kv_heads)), pool)
+            for pool, share in zip(pools, shares, strict=True)
+        ],
         fingerprint=_fingerprint(spec, local),
         block_size=capacity.block_size,
         blocks=blocks,
@@ -103,6 +87,13 @@ def load_compute(
         context_len=capacity.context_len,
         overlap=first.on_gpu if settings.engine.overlap is None else settings.engine.overlap,
         close=followers.close,
+    )
+
+
+def _region(pool: Tensor, heads: range) -> KvRegion:
+    blocks, block_bytes = pool.shape
+    return KvRegion(
+        pool.data_ptr(), blocks, block_bytes, pool.device.index, heads.start, len(heads)
     )
 
 

@@ -10,7 +10,7 @@ GRAPH_TOKENS = 2048
 
 
 def token_sizes(most: int) -> list[int]:
-    sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 320, 32), *range(320, 1152, 64)]
+    sizes = [1, 2, 4, 8, *range(16, 128, 16), *range(128, 192, 32), *range(192, 1152, 64)]
     sizes += [*range(1152, GRAPH_TOKENS, 128), *range(GRAPH_TOKENS, most + 64, 64)]
     return sizes[: bisect_left(sizes, most) + 1]
 

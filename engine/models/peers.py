@@ -14,7 +14,7 @@ def meet(share: Share, device: torch.device, rendezvous: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        store=dist.FileStore(rendezvous, share.ranks),
+        init_method=f"file://{rendezvous}",
         rank=share.rank,
         world_size=share.ranks,
     )

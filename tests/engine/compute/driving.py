@@ -17,6 +17,12 @@ def load(model, *, random_weights=False, ranks=1, **sections):
     return load_compute(spec, settings, gpu_share=1.0, progress=lambda text: None, ranks=ranks)
 
 
+def poison(compute):
+    """Put NaN in every slot that no token has yet written."""
+    for _, kv in compute.shards:
+        kv.fill_(0xFF)
+
+
 @dataclass
 class Output:
     tokens: list = field(default_factory=list)

@@ -14,7 +14,7 @@ from tests.checkpoints import (
     save_checkpoint,
     tiny_tokenizer,
 )
-from tests.engine.compute.driving import generate, load
+from tests.engine.compute.driving import generate, load, poison
 
 
 def assert_matches(compute, reference, prompts, max_tokens, chunk, tolerance=2e-4):
@@ -36,7 +36,7 @@ def assert_matches(compute, reference, prompts, max_tokens, chunk, tolerance=2e-
 
 def assert_tiny_matches(folder, **settings):
     compute = load(folder, kv={"blocks": 128}, **settings)
-    compute.kv.fill_(0xFF)  # NaN in every slot that no token has written
+    poison(compute)
     prompts = [random_prompt(length, length) for length in (1, 15, 16, 17, 330, 151)]
     assert_matches(compute, Reference(folder), prompts, max_tokens=20, chunk=150)
 

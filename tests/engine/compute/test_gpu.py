@@ -7,7 +7,7 @@ import triton
 from baton.protocol.errors import UserError
 from baton.protocol.job import SamplingParams
 from tests.checkpoints import Reference, random_prompt, save_checkpoint
-from tests.engine.compute.driving import generate, load
+from tests.engine.compute.driving import generate, load, poison
 
 pytestmark = pytest.mark.gpu
 
@@ -28,7 +28,7 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16"}
 def test_logprobs_are_as_close_to_float32_as_those_of_transformers(family, tmp_path, monkeypatch):
     folder = save_checkpoint(tmp_path, family, **MODELS[family])
     compute = load(folder, engine=ON_GPU, kv={"blocks": 256}, scheduler={"max_sequences": 32})
-    compute.kv.fill_(0xFF)
+    poison(compute)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **k: compiled.append(k["repr"])

@@ -91,9 +91,9 @@ def test_fingerprints_agree_only_when_kv_can_be_exchanged(folder, tmp_path):
 
 
 def test_the_region_is_the_pool(folder):
-    compute = load(folder, kv={"blocks": 5})
-    assert (compute.region.address, compute.region.gpu) == (compute.kv.data_ptr(), None)
-    assert compute.kv.shape == (5, compute.region.block_bytes) == (5, 2 * 2 * 2 * 16 * 16 * 4)
+    ((region, kv),) = load(folder, kv={"blocks": 5}).shards
+    assert (region.address, region.gpu, region.heads) == (kv.data_ptr(), None, 2)
+    assert kv.shape == (5, region.block_bytes) == (5, 2 * 2 * 2 * 16 * 16 * 4)
 
 
 def test_random_weights_need_no_files_and_are_the_same_on_every_worker(tmp_path):
@@ -114,8 +114,9 @@ def test_a_draft_model_has_its_own_kv_and_its_targets_vocabulary(folder, tmp_pat
     draft = save_checkpoint(tmp_path / "draft", "qwen3", vocab_size=vocab_size)
     speculation = {"method": "draft", "draft_model": str(draft)}
     compute = load(folder, speculation=speculation, kv={"blocks": 16})
-    before = compute.kv.clone()
+    ((_, kv),) = compute.shards
+    before = kv.clone()
     prompts = [[*random_prompt(40, seed), VOCAB_SIZE - 1] for seed in range(2)]
     outputs = generate(compute, prompts, GREEDY, runner=compute.draft)
     assert all(token < VOCAB_SIZE for output in outputs for token in output.tokens)
-    assert torch.equal(compute.kv, before)
+    assert torch.equal(kv, before)

@@ -12,7 +12,7 @@ from baton.engine.plan import Segment
 from baton.protocol.errors import UserError
 from baton.protocol.job import SamplingParams
 from tests.checkpoints import random_prompt, save_checkpoint
-from tests.engine.compute.driving import generate, load, place
+from tests.engine.compute.driving import generate, load, place, poison
 
 PROMPTS = [[*random_prompt(length, length), 0, 261, 262, 522] for length in (1, 70)]
 PARAMS = SamplingParams(max_tokens=12, temperature=0.7, top_p=0.9, prompt_logprobs=0)
@@ -37,30 +37,30 @@ def test_two_ranks_give_the_tokens_and_the_kv_of_one(model, tmp_path):
     one = load(folder, kv={"blocks": 16})
     with closing(load(folder, ranks=2, kv={"blocks": 16}, engine=engine)) as two:
         assert two.fingerprint == one.fingerprint
-        for shard in (*one.shards, *two.shards):
-            shard.kv.zero_()
+        for _, kv in (*one.shards, *two.shards):
+            kv.zero_()
         expected, outputs = (generate(each, PROMPTS, PARAMS, chunk=32) for each in (one, two))
         for want, got in zip(expected, outputs, strict=True):
             assert got.tokens == want.tokens
             scores = [score.logprob for score in want.scores]
             assert [score.logprob for score in got.scores] == pytest.approx(scores, abs=1e-3)
-        by_head = one.kv.view(torch.float32).view(16, one.kv_heads, -1)
-        for shard in two.shards:
-            own = by_head[:, shard.heads].flatten(1)
-            torch.testing.assert_close(shard.kv.view(torch.float32), own, atol=1e-3, rtol=0)
+        ((whole, all_kv),) = one.shards
+        by_head = all_kv.view(torch.float32).view(16, whole.heads, -1)
+        for region, kv in two.shards:
+            own = by_head.narrow(1, region.first_head, region.heads).flatten(1)
+            torch.testing.assert_close(kv.view(torch.float32), own, atol=1e-3, rtol=0)
 
 
 def test_a_step_that_samples_nothing_has_written_every_ranks_kv(tmp_path):
     with closing(load(save_checkpoint(tmp_path), ranks=4, kv={"blocks": 2})) as compute:
-        assert [list(shard.heads) for shard in compute.shards] == [[0], [0], [1], [1]]
-        for shard in compute.shards:
-            shard.kv.fill_(0xFF)
+        assert [region.first_head for region, _ in compute.shards] == [0, 0, 1, 1]
+        poison(compute)
         plan, (row,) = place(compute, [random_prompt(31)], [SamplingParams(max_tokens=1)])
         plan.token_writes[0].values.append(5)
         plan.segments.append(Segment(row, 0, 32, 0))
         compute.runner.forward(plan)
         compute.runner.sample({}).result()
-        assert all(shard.kv.view(torch.float32).isfinite().all() for shard in compute.shards)
+        assert all(kv.view(torch.float32).isfinite().all() for _, kv in compute.shards)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from baton.engine.plan import RowWrite, Segment, StepPlan
 from baton.protocol.job import SamplingParams
 from tests.checkpoints import VOCAB_SIZE, random_prompt, save_checkpoint
-from tests.engine.compute.driving import generate, load, place
+from tests.engine.compute.driving import generate, load, place, poison
 from tests.kernels.twins import CUDA, DEVICE, triton_path
 
 SETTINGS = {
@@ -99,7 +99,7 @@ def test_the_padded_triton_path_gives_what_the_cpu_path_gives(family, tmp_path, 
     for path, device in ((nullcontext(), "cpu"), (triton_path(), DEVICE)):
         with path:
             compute = load(folder, engine={"device": device}, **SETTINGS)
-            compute.kv.fill_(0xFF)
+            poison(compute)
             outputs.append(generate(compute, prompts, params, chunk=13))
     for expected, got in zip(*outputs, strict=True):
         assert got.tokens == expected.tokens
