@@ -62,6 +62,7 @@ class Worker:
         secret: str,
         name: str,
         gpu_share: float = 1.0,
+        ranks: int = 1,
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`name` is never reused. Its part before the last "-" is, and labels the metrics."""
@@ -69,8 +70,8 @@ class Worker:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._turn_began_s: float | None = None
         self._closed = False
-        compute = load_compute(spec, settings, gpu_share=gpu_share, progress=progress)
-        shards = [(compute.region, compute.kv)]
+        compute = load_compute(spec, settings, gpu_share=gpu_share, progress=progress, ranks=ranks)
+        shards, self._close_compute = compute.shards, compute.close
         block_bytes = sum(region.block_bytes for region, _ in shards)
         copier = None
         if host_blocks := settings.kv.host_bytes // block_bytes:
@@ -155,6 +156,7 @@ class Worker:
         self._transfers.stop()
         for thread in self._threads:
             thread.join(self._stall_s)
+        self._close_compute()
         gc.unfreeze()
 
     def attach(self, router: int) -> None:
