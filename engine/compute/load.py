@@ -14,6 +14,7 @@ from baton.engine.compute.rank import Rank, new_pool
 from baton.engine.compute.runner import ModelRunner
 from baton.engine.models.sharding import Share, check_ranks
 from baton.engine.plan import KvRegion, Runner, StepCosts
+from baton.protocol.errors import UserError
 from baton.protocol.model import ModelSpec
 from baton.protocol.settings.worker import WorkerSettings
 
