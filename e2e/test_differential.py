@@ -4,7 +4,6 @@ The reference is one worker doing one request at a time, with no cache hit and n
 """
 
 import json
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
@@ -37,12 +36,6 @@ SPLIT = {
     "kv": {"block_size": 4, "blocks": 64},
     "scheduler": {"step_tokens": 16},
 }
-
-
-@pytest.fixture(scope="module", autouse=True)
-def loopback_only():
-    with patch.dict(os.environ, UCX_NET_DEVICES="lo"):
-        yield
 
 
 @pytest.fixture(scope="module")

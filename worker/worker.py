@@ -12,9 +12,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from queue import Empty, SimpleQueue
 
 import torch
@@ -66,10 +66,15 @@ class Worker:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`name` is never reused. Its part before the last "-" is, and labels the metrics."""
+        if host.startswith("127.") or host in ("::1", "localhost"):
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
         self._stall_s = settings.engine.stall_s
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._turn_began_s: float | None = None
         self._closed = False
+        # Building this holds the GIL for half a second, so it cannot wait for the first grammar.
+        compiler = ThreadPoolExecutor(2, "baton-grammar")
+        tokenizer = compiler.submit(_grammar_tokenizer, spec)
         compute = load_compute(spec, settings, gpu_share=gpu_share, progress=progress, ranks=ranks)
         shards, self._close_compute = compute.shards, compute.close
         block_bytes = sum(region.block_bytes for region, _ in shards)
@@ -106,8 +111,8 @@ class Worker:
             hardware=self._hardware,
             draft=compute.draft,
             copier=copier,
-            tokenizer=cache(partial(_grammar_tokenizer, spec)),
-            compiler=ThreadPoolExecutor(2, "baton-grammar"),
+            tokenizer=tokenizer.result,
+            compiler=compiler,
             clock=time.monotonic,
             post=self._transfers.post,
             deliver=self._deliver,
@@ -119,6 +124,7 @@ class Worker:
         self.record = WorkerRecord(
             id=name, address=self._link.address, pid=os.getpid(), node=socket.gethostname()
         )
+        wait([tokenizer])  # if it failed, only requests with a grammar do
         sys.setswitchinterval(_GIL_SWITCH_S)
         gc.freeze()  # a full collection over torch's objects would stall every stream
         self._threads.append(_start("baton-step", self._run))
