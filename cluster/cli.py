@@ -171,6 +171,114 @@ def doctor(
         raise typer.Exit(1)
 
 
+Workload = Annotated[
+    list[str],
+    Argument(
+        help="One of: fixed [prompt=N] [output=N] [clients=N] [requests=N] | poisson rate=R "
+        "[seconds=S] [prompt=N] [output=N] [seed=N] | trace path=FILE [speed=X] [seconds=S] "
+        "[shrink=N]. A length can also be lognormal:MEDIAN:SIGMA:MIN:MAX."
+    ),
+]
+FirstToken = Annotated[float, Option(help="Target: seconds to the first token.")]
+Gap = Annotated[float, Option(help="Target: seconds for a request's 99th-percentile gap.")]
+Stall = Annotated[
+    float | None, Option(help="Target: its longest gap.  [default: 0.1, or 4 x --gap if more]")
+]
+Share = Annotated[float, Option(help="The part of the requests that must meet the targets.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+PlotFile = Annotated[Path | None, Option(help="Draw the result in this PNG, SVG or PDF file.")]
+
+
+@app.command()
+def bench(
+    workload: Workload,
+    search: Annotated[
+        bool, Option("--search", help="Find the highest rate that meets the targets.")
+    ] = False,
+    first_token: FirstToken = 2.0,
+    gap: Gap = 0.015,
+    stall: Stall = None,
+    share: Share = 0.9,
+    as_json: Json = False,
+    plot: PlotFile = None,
+    url: Annotated[str | None, Option(help="Use this OpenAI endpoint instead of gRPC.")] = None,
+    model: Annotated[str | None, Option(help="The model at --url, if it has several.")] = None,
+    key_env: Annotated[
+        str | None, Option(help="The variable that holds the key. gRPC defaults to BATON_API_KEY.")
+    ] = None,
+    vocab_size: Annotated[
+        int, Option(min=128, max=1 << 31, help="Prompts use token ids below this.")
+    ] = 32_000,
+    timeout: Annotated[float, Option(min=0, help="Seconds for one request.")] = 600,
+    address: Address = DEFAULT_ADDRESS,
+    ca_file: CaFile = None,
+) -> None:
+    """Measure a running server under a workload."""
+    from baton.cluster.bench.command import Bench
+    from baton.cluster.bench.endpoints import open_grpc, open_http
+    from baton.cluster.bench.outcome import Targets
+
+    key = os.environ.get(key_env) if key_env else None
+    if key_env and not key:
+        raise UserError("--key-env must name an environment variable that is set.")
+    server = open_http(url, model, key, ca_file) if url else open_grpc(address, key, ca_file)
+    targets = Targets.of(first_token, gap, stall, share)
+    if not Bench(workload, targets, vocab_size, timeout, search).run(server, plot, as_json=as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def profile(address: Address = DEFAULT_ADDRESS, ca_file: CaFile = None) -> None:
+    """Print what a running cluster has measured of its hardware, for `plan`."""
+    from baton.cluster.bench.report import print_json
+    from baton.cluster.plan.profile import fetch_profile
+
+    print_json(fetch_profile(_remote(address, ca_file)))
+
+
+@app.command()
+def plan(
+    workload: Workload,
+    profile: Annotated[
+        Path | None, Option(help="From `clusterctl profile`. By default, ask the cluster.")
+    ] = None,
+    prefill: Prefill = None,
+    decode: Annotated[
+        int | None, Option(min=1, max=1024, help="Predict for these pools instead of searching.")
+    ] = None,
+    max_workers: Annotated[int, Option(min=1, max=1024, help="Search no further.")] = 64,
+    window: Annotated[
+        float, Option(min=1, help="Simulate only the busiest stretches of this many seconds.")
+    ] = 180,
+    first_token: Annotated[float | None, Option(help="[default: targets.first_token_s]")] = None,
+    gap: Annotated[float | None, Option(help="[default: targets.gap_s]")] = None,
+    stall: Stall = None,
+    share: Share = 0.9,
+    as_json: Json = False,
+    plot: PlotFile = None,
+    config: Config = None,
+    assignments: Set = None,
+    address: Address = DEFAULT_ADDRESS,
+    ca_file: CaFile = None,
+) -> None:
+    """Recommend pool sizes for a workload, by simulating it."""
+    from baton.cluster.bench.outcome import Targets
+    from baton.cluster.plan.command import Plan
+    from baton.cluster.plan.profile import fetch_profile, read_profile
+    from baton.cluster.plan.replay import Pools
+
+    if prefill is not None and decode is None:
+        raise UserError("--prefill needs --decode.")
+    settings = _settings(config, assignments, prefill=prefill)
+    first_token = settings.targets.first_token_s if first_token is None else first_token
+    targets = Targets.of(first_token, settings.targets.gap_s if gap is None else gap, stall, share)
+    measured = read_profile(profile) if profile else fetch_profile(_remote(address, ca_file))
+    pools = Pools(prefill or 0, decode) if decode else None
+    planned = Plan(workload, measured, settings, targets, window)
+    if not planned.run(pools, max_workers, plot, as_json=as_json):
+        raise typer.Exit(1)
+
+
 @app.command()
 def router(
     host: Host = None,

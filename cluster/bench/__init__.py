@@ -1,0 +1,1 @@
+"""`clusterctl bench`: workloads, and what a server makes of them."""
