@@ -76,6 +76,10 @@ class Generation(Body, kw_only=True):
     return_token_ids: bool = False
     return_timing: bool = False
 
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
 
 class Completion(Generation, kw_only=True):
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
@@ -86,13 +90,21 @@ class Completion(Generation, kw_only=True):
     suffix: Annotated[str, Meta(max_length=0)] = ""
 
     @property
+    def gives_ids(self) -> bool:
+        """Whether `prompt` is one list of token ids."""
+        return isinstance(self.prompt, list) and isinstance(self.prompt[0], int)
+
+    @property
+    def prompt_count(self) -> int:
+        return 1 if self.gives_ids or isinstance(self.prompt, str) else len(self.prompt)
+
+    @property
     def prompts(self) -> list[str | list[int]]:
         if isinstance(self.prompt, str):
             return [self.prompt]
-        kinds = set(map(type, self.prompt))
-        if len(kinds) > 1:
+        if len(set(map(type, self.prompt))) > 1:
             raise RequestError("prompt mixes token ids, texts and lists", param="prompt")
-        prompts: list[Any] = [self.prompt] if kinds == {int} else self.prompt
+        prompts: list[Any] = [self.prompt] if self.gives_ids else self.prompt
         return prompts
 
 

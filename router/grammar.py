@@ -15,6 +15,7 @@ from baton.router.tool_formats import THINK_CLOSE, THINK_OPEN, ToolFormat
 MAX_SCHEMA_DEPTH = 64
 # One space, or one indented line break. Unbounded, a model can write whitespace for ever.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
+_LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|.')
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -48,7 +49,9 @@ def build_grammar(
         for index, function in enumerate(functions):
             schema = _schema(function.parameters or _NO_ARGUMENTS, lenient=not function.strict)
             parts.append(schema | {"name": f"arguments{index}"})
-            calls.append(f'{json.dumps(form.head(function.name))} @arguments{index} "}}"')
+            # In JSON's own lexemes, or a longer match would shut out an answer that starts alike.
+            head = " ".join(map(json.dumps, _LEXEME.findall(form.head(function.name))))
+            calls.append(f'{head} @arguments{index} "}}"')
         several = form.between and allows_several_calls(body)
         more = f"({_literal(form.between or '', added)} call)*" if several else ""
         marker = regex_to_lark(re.escape(form.markers[0]).replace("\\<", "<"), "")

@@ -99,7 +99,7 @@ class HttpFront:
             return
         except RequestError as refusal:
             error = refusal
-        except asyncio.CancelledError:  # the client has gone, or reads nothing
+        except asyncio.CancelledError:  # the server is closing, and would log a traceback
             return
         except Exception:
             _log.exception("request failed", extra={"request_id": exchange.id})

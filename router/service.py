@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from hashlib import sha256
 from random import Random
 from time import monotonic
-from typing import Any
 
 from baton.protocol.messages import Update, WorkerRecord
 from baton.protocol.model import ModelSpec
@@ -48,7 +47,7 @@ class Service:
         self.open_requests = 0
         self._admission = Admission(settings.admission.max_waiting)
         self._checker = GrammarChecker()
-        self._replies: dict[Reply, asyncio.Task[Any] | None] = {}
+        self._replies: dict[Reply, asyncio.Timeout] = {}
         self._streams: dict[Choice, tuple[Reply, Stream, Ticket]] = {}
         self._limit = min(spec.context_len, settings.engine.context_len or spec.context_len)
         gauges: dict[str, tuple[str, Callable[[], float]]] = {
@@ -93,12 +92,11 @@ class Service:
         self._pump()
 
     def drop_stalled_clients(self, elapsed_s: float) -> None:
-        for reply, task in self._replies.items():
-            if not reply.reading:
+        for reply, patience in self._replies.items():
+            if not reply.reading and not patience.expired():
                 reply.stalled_s += elapsed_s
-                if reply.stalled_s > self.settings.limits.client_stall_s and task:
-                    reply.fail(RequestError("the client stopped reading", Fault.SLOW_CLIENT))
-                    task.cancel()
+                if reply.stalled_s > self.settings.limits.client_stall_s:
+                    patience.reschedule(0)
 
     def fail_open_requests(self) -> None:
         for reply in self._replies:
@@ -121,7 +119,7 @@ class Service:
             raise RequestError(message, Fault.UNKNOWN_MODEL, param="model")
 
     async def tokenize(self, body: Chat | Completion, tenant: bytes) -> list[int]:
-        if self._prompt_count(body) != 1:
+        if body.prompt_count != 1:
             raise RequestError("tokenize takes one prompt", param="prompt")
         async with self._admitted(body, tenant, 1):
             prompts, _ = await asyncio.to_thread(self._preparer.tokenize, body, self.max_tokens)
@@ -140,18 +138,21 @@ class Service:
         self, body: Chat | Completion, tenant: bytes, request_id: str, size_bytes: int
     ) -> AsyncIterator[Reply]:
         """Leaving the block, in any way, cancels whatever is unfinished."""
-        began, choices = monotonic(), body.n * self._prompt_count(body)
+        began, choices = monotonic(), body.n * body.prompt_count
         if choices > (most := self.settings.limits.choices):
             message = f"the request asks for {choices} choices, over the limit of {most}"
             raise RequestError(message, param="n")
         async with self._admitted(body, tenant, choices, body.priority) as ticket:
             prepared = await self._prepare(body, size_bytes)
             reply = self._submit(prepared, ticket, request_id, began)
-            self._replies[reply] = asyncio.current_task()
+            self._replies[reply] = patience = asyncio.timeout(None)
             try:
-                yield reply
+                async with patience:
+                    yield reply
+            except TimeoutError:
+                raise RequestError("the client stopped reading", Fault.SLOW_CLIENT) from None
             except asyncio.CancelledError:
-                self.refused(reply.error or RequestError("", Fault.CANCELLED), request_id)
+                self.refused(RequestError("the client has gone", Fault.CANCELLED), request_id)
                 raise
             finally:
                 del self._replies[reply]
@@ -159,12 +160,6 @@ class Service:
                     self._cancel(stream.choice)
                     del self._streams[stream.choice]
                 self._account(reply)
-
-    @staticmethod
-    def _prompt_count(body: Chat | Completion) -> int:
-        if isinstance(body, Chat) or isinstance(body.prompt, str):
-            return 1
-        return 1 if isinstance(body.prompt[0], int) else len(body.prompt)
 
     @asynccontextmanager
     async def _admitted(
@@ -182,8 +177,7 @@ class Service:
             self._admission.release(ticket, ticket.places)
 
     async def _prepare(self, body: Chat | Completion, size_bytes: int) -> Prepared:
-        given_ids = isinstance(body, Completion) and isinstance(body.prompt, list)
-        given_ids = given_ids and isinstance(body.prompt[0], int) and not body.echo  # type: ignore[union-attr]
+        given_ids = isinstance(body, Completion) and body.gives_ids and not body.echo
         constrained = body.response_format or body.structured_outputs
         if size_bytes <= _INLINE_BYTES or (given_ids and not constrained):
             prepared = self._preparer.prepare(body, self.max_tokens)
