@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
@@ -233,14 +234,15 @@ def test_reports_hold_the_top_logprobs_in_order_with_no_token_twice(kind):
     with triton_path():
         sampler.report(logits.to(device), tokens, asked, reports)
     assert not reports[2].any()
-    expected = logits.float().log_softmax(1).clamp(min=-1e30)
+    expected = logits.double().log_softmax(1).clamp(min=-1e30).float()
+    assert_close = partial(torch.testing.assert_close, atol=1e-4, rtol=1e-6)  # sums in float32
     for draw in (0, 1, 3, 4):
         count, report = counts[draw], reports[draw].cpu()
         logprobs, ids = report.view(torch.float32), report[1 + MAX_TOP_LOGPROBS :][:count]
         assert len(set(ids.tolist())) == count
-        torch.testing.assert_close(logprobs[0], expected[draw, int(tokens[draw])])
-        torch.testing.assert_close(logprobs[1 : 1 + count], expected[draw].topk(count).values)
-        torch.testing.assert_close(logprobs[1 : 1 + count], expected[draw, ids])
+        assert_close(logprobs[0], expected[draw, int(tokens[draw])])
+        assert_close(logprobs[1 : 1 + count], expected[draw].topk(count).values)
+        assert_close(logprobs[1 : 1 + count], expected[draw, ids])
 
 
 def test_rules_that_name_a_token_outside_the_vocabulary_are_refused():
