@@ -17,7 +17,7 @@ import torch
 
 from baton.engine.compute.load import Compute, load_compute
 from baton.engine.models.resolve import resolve_model
-from baton.engine.plan import RowSetup, RowWrite, Segment, StepPlan, TokenMask
+from baton.engine.plan import RowSetup, RowWrite, Segment, StepPlan, TokenMask, attended_pairs
 from baton.protocol.job import SamplingParams
 from baton.protocol.settings.worker import WorkerSettings
 
@@ -120,7 +120,7 @@ def main() -> None:
     settings = WorkerSettings.model_validate(sections)
     compute = load_compute(spec, settings, gpu_share=1.0, progress=progress)
     progress(f"ready, with {compute.blocks} blocks of {compute.block_size} tokens")
-    print(f"{'ms a step':32}{'in all':>9}{'device':>9}{'launch':>9}")
+    print(f"{'ms a step':32}{'in all':>9}{'device':>9}{'launch':>9}{'foreseen':>9}")
     words = np.random.default_rng(0).integers(2**31, size=-(-spec.vocab_size // 32), dtype=np.int32)
     for name, workload in WORKLOADS.items():
         if arguments.only and not any(text in name for text in arguments.only):
@@ -131,7 +131,12 @@ def main() -> None:
         plan = StepPlan(segments=first.segments)
         _, device_s, _ = run(compute, first, masks, 1)
         times = run(compute, plan, masks, max(3, min(100, int(0.2 / device_s))))
-        print(f"{name:32}" + "".join(f"{1000 * each:9.3f}" for each in times), flush=True)
+        foreseen = compute.costs.seconds(
+            workload.streams + workload.chunk,
+            workload.streams * workload.context,
+            attended_pairs(workload.chunk_start, workload.chunk),
+        )
+        print(f"{name:32}" + "".join(f"{1e3 * s:9.3f}" for s in (*times, foreseen)), flush=True)
         if arguments.profile is not None and name in (arguments.profile or WORKLOADS):
             profile(compute, plan, masks)
 
