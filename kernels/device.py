@@ -10,7 +10,12 @@ from torch import Tensor
 class Gpu(NamedTuple):
     processors: int
     shared_bytes: int  # the most that one program may use
-    hopper: bool  # or later: it has dependent launch and the tensor copy engine
+    capability: int  # 90 for the H100
+
+    @property
+    def hopper(self) -> bool:
+        """Or later: it has dependent launch and the tensor copy engine."""
+        return self.capability >= 90
 
 
 def uses_triton(tensor: Tensor) -> bool:
@@ -21,4 +26,5 @@ def uses_triton(tensor: Tensor) -> bool:
 def gpu() -> Gpu:
     """A process computes on one GPU, the current one."""
     found = torch.cuda.get_device_properties()
-    return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, found.major >= 9)
+    capability = 10 * found.major + found.minor
+    return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, capability)

@@ -9,8 +9,9 @@ from baton.kernels import device
 from baton.kernels.gpu import routing, rowwise
 from baton.kernels.gpu.gemv import gemv
 from baton.kernels.gpu.grouped import grouped
+from baton.kernels.gpu.launch import operands
 from baton.kernels.linear import linear, rms_norm
-from baton.kernels.weights import Experts, Linear
+from baton.kernels.weights import Experts, Linear, Matrix
 
 
 def mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor) -> Tensor:
@@ -23,42 +24,55 @@ def mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor) -> Tens
 
 
 def _triton_mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor) -> Tensor:
-    count, norm = len(experts.router), None
+    norm = experts.norm if len(x) == 1 else None
+    gate_up = Linear(cast(Matrix, experts.gate_up), norm=norm, activation=experts.activation)
+    down = Linear(cast(Matrix, experts.down), scale=experts.scale)
+    held = len(operands(down.weight)[0])
     # While few tokens share an expert, each may as well read its own.
-    alone = len(x) == 1 or 4 * len(x) * experts.top_k <= count
-    queues = None if alone else routing.empty_queues(count, owners)
-    if len(x) == 1:
-        norm = experts.norm
-    else:
-        x = rms_norm(x, experts.norm)
-    gate_up = Linear(cast(Tensor, experts.gate_up), norm=norm, activation=experts.activation)
-    down = Linear(cast(Tensor, experts.down), scale=experts.scale)
+    apart = len(x) == 1 or 4 * len(x) * experts.top_k <= len(experts.router)
+    queues = None if apart else routing.empty_queues(held, owners)
+
+    x = x if norm else rms_norm(x, experts.norm)
     logits = linear(x, Linear(experts.router, norm=norm))
-    chosen, shares = routing.route(logits, experts, owners, queues)
+    chosen, shares = routing.route(logits, experts, held, owners, queues)
     if queues is None:
         return gemv(gemv(x, gate_up, None, chosen, shares), down, add_to, chosen)
     y = grouped(grouped(x, gate_up, queues, shares), down, queues, shares)
-    rowwise.add_experts(y, owners, add_to)
+    rowwise.add_experts(y, chosen, add_to)
     return add_to
 
 
 def _torch_mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor) -> Tensor:
+    gate_ups, downs = (cast(tuple[Tensor, ...], w) for w in (experts.gate_up, experts.down))
     (live,) = torch.where(owners >= 0)
     x = rms_norm(x[live], experts.norm)
-    weights, chosen = linear(x, Linear(experts.router)).float().softmax(-1).topk(experts.top_k)
-    if experts.normalize:
-        weights /= weights.sum(-1, keepdim=True)
+    chosen, shares = _route(linear(x, Linear(experts.router)).float(), experts)
+    chosen = chosen.flatten() - experts.first
+    (pairs,) = torch.where((chosen >= 0) & (chosen < len(downs)))
+    if not len(pairs):
+        return add_to
 
-    order = chosen.flatten().argsort(stable=True)
-    tokens = order // experts.top_k
-    inputs = x[tokens].split(chosen.flatten().bincount().tolist())
+    pairs = pairs[chosen[pairs].argsort(stable=True)]
+    tokens = pairs // experts.top_k
+    inputs = x[tokens].split(chosen[pairs].bincount(minlength=len(downs)).tolist())
     outputs = [
         linear(linear(rows, Linear(gate_up, activation=experts.activation)), Linear(down))
-        for rows, gate_up, down in zip(inputs, experts.gate_up, experts.down, strict=False)
+        for rows, gate_up, down in zip(inputs, gate_ups, downs, strict=True)
         if len(rows)
     ]
-    if not outputs:
-        return add_to
-    weighted = torch.cat(outputs) * weights.flatten()[order, None]
+    weighted = torch.cat(outputs) * shares.flatten()[pairs, None]
     total = weighted.new_zeros(add_to.shape).index_add_(0, live[tokens], weighted)
     return add_to.add_(total, alpha=experts.scale)
+
+
+def _route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    scores = logits.softmax(-1) if experts.scoring == "softmax" else logits.sigmoid()
+    merits = scores if experts.bias is None else scores + experts.bias
+    if groups := experts.groups:
+        merits = merits.unflatten(1, (groups.count, -1))
+        best = merits.topk(groups.scored_by).values.sum(-1).topk(groups.kept).indices
+        dropped = merits.new_full(merits.shape[:2], -torch.inf).scatter_(1, best, 0)
+        merits = (merits + dropped[..., None]).flatten(1)
+    chosen = merits.topk(experts.top_k).indices
+    shares = scores.gather(1, chosen)
+    return chosen, shares / (shares.sum(1, keepdim=True) + 1e-20) if experts.normalize else shares

@@ -10,14 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.gpu.launch import launch, load_upto, padded, release, wait, warps_for
+from baton.kernels import device, fp8
+from baton.kernels.gpu.launch import (
+    launch, load_upto, operands, padded, prefetch, release, wait, warps_for,
+)  # fmt: skip
 from baton.kernels.gpu.rowwise import gated
 from baton.kernels.weights import Activation, Linear
 
 _PROGRAM_BYTES = 32768  # of weights
 _THREAD_BYTES = 256
-_EARLY = True
-_EVICT = "evict_first"
+_AHEAD = 0
+_LATE = 0
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,14 @@ class _Shape:
     add: bool
     top_k: int
     summed: int  # experts that make up an output
-    tile: tuple[int, int, int]  # experts, weight rows, columns
-    early: bool
-    evict: str
+    scale_rows: int
+    rows: int  # of the weight, in a program
+    columns: int  # in a piece of a row: all of them, or those that share a scale
+    pieces: int  # in a row, padded
+    depth: int  # pieces in all the summed experts, padded
+    warm_norm: bool  # whether it is aligned for `prefetch`
+    ahead: int
+    late: bool
 
 
 def gemv(
@@ -46,68 +54,106 @@ def gemv(
     layer then makes a row for each choice, times its entry in `shares`. Any other takes those rows
     and sums each token's, and must be launched right after the gated one.
     """
+    weight, scales, scale_rows = operands(layer.weight)
     halves = 2 if layer.activation else 1
-    outputs, inputs = layer.weight.shape[-2] // halves, layer.weight.shape[-1]
+    outputs, inputs = weight.shape[-2] // halves, weight.shape[-1]
     top_k = 1 if chosen is None else chosen.shape[1]
-    summed = 1 if layer.activation else top_k
-    results = len(x) * top_k if layer.activation else len(x) // top_k
-    row_bytes = padded(summed) * padded(inputs) * layer.weight.element_size()
+    summed, results = (1, len(x) * top_k) if layer.activation else (top_k, len(x) // top_k)
+    columns = padded(inputs) if scales is None else fp8.BLOCK
+    pieces = triton.cdiv(padded(inputs), columns)
+    depth = padded(summed) * pieces
+    row_bytes = depth * columns * weight.itemsize
     rows = max(halves, min(_PROGRAM_BYTES // row_bytes, padded(outputs) // 128))
-    tile = (padded(summed), rows, padded(inputs))
-    shape = _Shape(outputs, inputs, layer.activation, add_to is not None, top_k, summed, tile, _EARLY, _EVICT)
-    out = x.new_empty(results, outputs) if add_to is None else add_to
     norm, eps = (layer.norm.weight, layer.norm.eps) if layer.norm else (None, 0.0)
+    aligned = inputs % 16 == 0 and outputs % rows == 0 and shares is None
+    shape = _Shape(
+        outputs, inputs, layer.activation, add_to is not None, top_k, summed, scale_rows,
+        rows, columns, pieces, depth,
+        norm is not None and inputs % 8 == norm.data_ptr() % 16 == 0, _AHEAD * device.gpu().processors * aligned,
+        aligned and (_LATE == 2 or _LATE == 1 and add_to is not None and chosen is None and inputs <= 4096),
+    )  # fmt: skip
+    dtype = weight.dtype if scales is None else x.dtype
+    out = x.new_empty(results, outputs, dtype=dtype) if add_to is None else add_to
     launch(
         _gemv, (triton.cdiv(outputs * halves, rows), results),
-        x, layer.weight, layer.bias, norm, chosen, shares, out, eps, float(layer.scale), shape,
+        x, weight, scales, layer.bias, norm, chosen, shares, out, eps, float(layer.scale), shape,
         num_warps=max(4, warps_for(rows * row_bytes, _THREAD_BYTES)),
     )  # fmt: skip
     return out
 
 
 @triton.jit
+def _prefetch_tile(Weight, Chosen, program, S: tl.constexpr):
+    HALVES: tl.constexpr = 1 if S.activation is None else 2
+    if program < tl.num_programs(0):
+        for choice in tl.static_range(tl.constexpr(S.summed)):
+            expert = (
+                0
+                if Chosen is None
+                else tl.maximum(tl.load(Chosen + tl.program_id(1) * S.summed + choice), 0)
+            )
+            for half in tl.static_range(HALVES):
+                row = (expert * HALVES + half) * S.outputs + program * (S.rows // HALVES)
+                prefetch(Weight + row.to(tl.int64) * S.inputs, S.rows // HALVES * S.inputs)
+
+
+@triton.jit
 def _gemv(
-    X: tl.tensor, Weight: tl.tensor, Bias: tl.tensor, Norm: tl.tensor, Chosen: tl.tensor,
-    Shares: tl.tensor, Out: tl.tensor, eps: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+    X: tl.tensor, Weight: tl.tensor, Scales: tl.tensor, Bias: tl.tensor, Norm: tl.tensor,
+    Chosen: tl.tensor, Shares: tl.tensor, Out: tl.tensor, eps: tl.tensor, scale: tl.tensor,
+    S: tl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: tl.constexpr = 1 if S.activation is None else 2
-    ROWS: tl.constexpr = S.tile[1]
-    result = tl.program_id(1)
-    choice = tl.arange(0, S.tile[0])[:, None, None]
+    ROWS: tl.constexpr = S.rows
+    result, layer = tl.program_id(1), tl.arange(0, S.depth)[:, None, None]
+    choice, piece = layer // S.pieces, layer % S.pieces
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    column = tl.arange(0, S.tile[2])[None, None, :]
+    column = piece * S.columns + tl.arange(0, S.columns)[None, None, :]
     used = (choice < S.summed) & (column < S.inputs)
     exists = row < S.outputs * HALVES
     row = row // HALVES + row % HALVES * S.outputs  # a gate's row, then its up projection's
 
     if Shares is not None:  # waiting first lets the next kernel read Chosen without waiting
         wait()
-    if S.early or Shares is not None:
-        release()
-    matrix = 0
+    release()
+    if S.warm_norm and tl.program_id(0) == 0:
+        prefetch(Norm, S.inputs)
+    expert = 0
     if Chosen is not None:
         expert = tl.load(Chosen + result * S.summed + choice, choice < S.summed, -1)
-        matrix = expert.to(tl.int64) * (S.outputs * HALVES)
         exists &= expert >= 0
-    at = Weight + (matrix + row.to(tl.int64)) * S.inputs + column
-    weight = tl.load(at, used & exists, 0.0, eviction_policy=S.evict)
+    at = Weight + (expert * S.outputs * HALVES + row).to(tl.int64) * S.inputs + column
+    if S.late:
+        _prefetch_tile(Weight, Chosen, tl.program_id(0), S)
+    else:
+        weight = tl.load(at, used & exists, 0.0, eviction_policy="evict_first")
+    if S.ahead:
+        if tl.program_id(0) < S.ahead:
+            _prefetch_tile(Weight, Chosen, tl.program_id(0) + S.ahead, S)
+    if Scales is not None:
+        across: tl.constexpr = (S.inputs + S.columns - 1) // S.columns
+        down: tl.constexpr = (S.outputs * HALVES + S.scale_rows - 1) // S.scale_rows
+        Scales += (expert * down + row // S.scale_rows) * across + piece
+        scales = tl.load(Scales, exists & (piece < across), 0.0)
     wait()
-    if not S.early:
-        release()
+    if S.late:
+        weight = tl.load(at, used & exists, 0.0, eviction_policy="evict_first")
 
-    source = result * S.summed + choice if HALVES == 1 else result // S.top_k + choice
+    source = result * S.summed + choice if HALVES == 1 else result // S.top_k
     x = tl.load(X + source * S.inputs + column, used, 0.0).to(tl.float32)
     output = tl.program_id(0) * (ROWS // HALVES) + tl.arange(0, ROWS // HALVES)
     before = load_upto(Out + result * S.outputs, output, S.outputs) if S.add else 0.0
     if Shares is not None:
         scale *= tl.load(Shares + result)
+    inverse = 1.0
     if Norm is not None:
         gain = load_upto(Norm, column, S.inputs)
-        squares = tl.sum(tl.sum(tl.sum(x * x, 2), 1))
-        y = tl.sum(tl.sum(weight.to(tl.float32) * (x * gain), 0), 1)
-        y *= tl.rsqrt(squares / S.inputs + eps)
-    else:
-        y = tl.sum(tl.sum(weight.to(tl.float32) * x, 0), 1)
+        inverse = tl.rsqrt(tl.sum(tl.sum(tl.sum(x * x, 2), 1)) / S.inputs + eps)
+        x *= gain
+    terms = weight.to(tl.float32) * x
+    if Scales is not None:
+        terms = tl.sum(terms, 2, keep_dims=True) * scales
+    y = tl.sum(tl.sum(terms, 0), 1) * inverse
     if Bias is not None:
         y += tl.load(Bias + row, exists, 0.0).to(tl.float32).reshape(ROWS)
     if HALVES == 2:

@@ -9,14 +9,23 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 from baton.kernels import device
+from baton.kernels.fp8 import Fp8
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
-    kernel[grid](*arguments, launch_pdl=device.gpu().hopper, **options)
+    kernel[grid](*arguments, launch_pdl=device.gpu().hopper, enable_fp_fusion=True, **options)
+
+
+def operands(weight: Tensor | Fp8) -> tuple[Tensor, Tensor | None, int]:
+    """A matrix's values, its scales if it has any, and the rows that each scale covers."""
+    if isinstance(weight, Fp8):
+        return weight.values, weight.scales, weight.scale_rows
+    return weight, None, 0
 
 
 def padded(size: int) -> int:
@@ -38,6 +47,26 @@ def wait() -> None:
 def release() -> None:
     if cuda_capability_geq(9):
         gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(first: tl.tensor, count: tl.tensor) -> None:
+    """Start moving `count` elements into the L2 cache. Both ends must be 16-byte aligned."""
+    if cuda_capability_geq(9):
+        size = tl.cast(count, tl.int32) * (first.dtype.element_ty.primitive_bitwidth // 8)
+        tl.inline_asm_elementwise(
+            "{ .reg .pred one; mov.u32 $0, %tid.x; setp.eq.u32 one, $0, 0;"
+            " @one cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=&r,l,r", [first, size], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def settled(product: tl.tensor) -> tl.tensor:
+    """Wait for a matrix product, so that its operands' registers are free for the next."""
+    if cuda_capability_geq(9):
+        product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, False, pack=1)
+    return product
 
 
 @triton.jit

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 MAX_PARTS = tl.constexpr(32)
+_OVERHEAD = tl.constexpr(3)  # what starting and ending an item costs, in runs of keys
 
 # The columns of `Work.tokens`. All but POSITION and PARTIAL are the same across a tile.
 ROW = tl.constexpr(0)
@@ -22,7 +23,7 @@ FIRST_KEYS = tl.constexpr(3)  # the first run of keys that the tile sees
 KEY_RUNS = tl.constexpr(4)
 PARTS = tl.constexpr(5)  # 0 for padding
 PARTIAL = tl.constexpr(6)  # where the token's partial results start, if it has several parts
-BLOCK = tl.constexpr(7)  # that takes the token's KV; -1 for padding and narrow tiles
+BLOCK = tl.constexpr(7)  # that takes the token's KV; -1 for padding, and if attention stores it
 FIELDS = tl.constexpr(8)
 
 
@@ -32,25 +33,32 @@ class Cut(NamedTuple):
     tokens: int
     keys: int  # in a run
     programs: int  # that the GPU runs at once
-    overhead: int  # what starting and ending an item costs, in runs of keys
 
 
 class Work(NamedTuple):
     tokens: Tensor  # [tokens, FIELDS]
     items: Tensor  # [2, many], narrow then wide: a count, then first token * MAX_PARTS + part
-    taken: Tensor  # [2]: how many items programs have taken beyond their first; 0 between layers
+    taken: Tensor  # [2, 4]: column 0 counts the items that programs claim; 0 between layers
     partials: int  # room to leave for partial results, in tokens
 
 
 @dataclass(frozen=True)
-class _Rules:
+class Rules:
     narrow: Cut
     wide: Cut
-    kv_heads: int
+    groups: int  # of query heads: each item is computed once for each
     block_size: int
     window: int | None
-    narrow_partials: int
-    wide_partials: int
+    narrow_stores: bool  # whether narrow tiles store their own KV
+
+    # Room for partial results, in tokens. Splitting stops paying after a few items a program.
+    @property
+    def narrow_partials(self) -> int:
+        return int(max(MAX_PARTS.value, 4 * self.narrow.programs // self.groups))
+
+    @property
+    def wide_partials(self) -> int:
+        return int(max(MAX_PARTS.value, 2 * self.wide.programs // self.groups)) * self.wide.tokens
 
 
 def expand(segments: Tensor, token_table: Tensor, tokens: int) -> tuple[Tensor, ...]:
@@ -62,22 +70,21 @@ def expand(segments: Tensor, token_table: Tensor, tokens: int) -> tuple[Tensor, 
 
 
 def divide(
-    segments: Tensor, positions: Tensor, owners: Tensor, block_table: Tensor,
-    narrow: Cut, wide: Cut, kv_heads: int, block_size: int, window: int | None,
-) -> Work:  # fmt: skip
-    # Splitting stops paying once each program has had a few items.
-    room = [max(MAX_PARTS.value, 4 * cut.programs // kv_heads) for cut in (narrow, wide)]
-    rules = _Rules(narrow, wide, kv_heads, block_size, window, room[0], room[1] * wide.tokens)
+    segments: Tensor, positions: Tensor, owners: Tensor, block_table: Tensor, rules: Rules
+) -> Work:
     count, partials = len(owners), rules.narrow_partials + rules.wide_partials
     tokens = owners.new_empty(count, FIELDS.value)
     items = owners.new_empty(2, (count + partials + 4) // 4 * 4)
     sizes = (count, segments.stride(0), block_table.stride(0), items.stride(0))
     _divide[(2,)](segments, positions, owners, block_table, tokens, items, *sizes, rules)
     # Zeroing is an ordinary launch, so no later kernel starts before the plan is complete.
-    return Work(tokens, items, owners.new_zeros(2), partials)
+    return Work(tokens, items, owners.new_zeros(2, 4), partials)
 
 
-@triton.jit(do_not_specialize=["segments", "tokens", "segment_stride", "Segments"])
+_VARYING = ["Segments", "segments", "tokens", "segment_stride", "table_stride", "item_stride"]
+
+
+@triton.jit(do_not_specialize=_VARYING)
 def _expand(
     Segments: tl.tensor, Table: tl.tensor, Ends: tl.tensor, Ids: tl.tensor, Positions: tl.tensor,
     Owners: tl.tensor, segments: tl.tensor, tokens: tl.tensor, segment_stride: tl.tensor,
@@ -103,7 +110,7 @@ def _expand(
     tl.store(Owners + token, tl.where(live, owner, -1), inside)
 
 
-@triton.jit(do_not_specialize=["tokens", "segment_stride", "item_stride", "Segments"])
+@triton.jit(do_not_specialize=_VARYING)
 def _divide(
     Segments: tl.tensor, Positions: tl.tensor, Owners: tl.tensor, Table: tl.tensor,
     Tokens: tl.tensor, Items: tl.tensor, tokens: tl.tensor, segment_stride: tl.tensor,
@@ -134,8 +141,10 @@ def _divide(
         tl.store(at + TILE_TOKENS, size, mine)
         tl.store(at + FIRST_KEYS, oldest, mine)
         tl.store(at + KEY_RUNS, runs, mine)
-        tl.store(at + BLOCK, tl.load(entry, mine & (count > 1), -1), mine | (owner < 0) & (token < tokens))
-        tl.store(at + PARTS, 0, (owner < 0) & (token < tokens))
+        padding = (owner < 0) & (token < tokens)
+        block = tl.load(entry, mine & (count > 1) if R.narrow_stores else mine, -1)
+        tl.store(at + BLOCK, block, mine | padding)
+        tl.store(at + PARTS, 0, padding)
         longest = tl.maximum(longest, tl.max(runs))
         total += tl.sum(tl.where(position == lead, runs, 0))
     tl.debug_barrier()
@@ -144,13 +153,15 @@ def _divide(
     limits = tl.cdiv(longest, part + 1)
     items, partials = tl.zeros_like(part), tl.zeros_like(part)
     for first in range(0, tokens, 128):
-        runs, leads = _tiles(Segments, Owners, Tokens, first + lane, tokens, segment_stride, per_tile)
+        token = first + lane
+        runs, leads = _tiles(Segments, Owners, Tokens, token, tokens, segment_stride, per_tile)
         parts = tl.cdiv(runs[:, None], limits[None, :])
         items += tl.sum(tl.where(leads[:, None], parts, 0), 0)
         partials += tl.sum(tl.where(parts > 1, parts, 0), 0)
-    waves = tl.cdiv(items * R.kv_heads, tl.where(wide, R.wide.programs, R.narrow.programs))
+    programs = tl.where(wide, R.wide.programs, R.narrow.programs)
     mean = total / tl.maximum(items, 1)
-    cost = waves * (mean + tl.where(wide, R.wide.overhead, R.narrow.overhead)) + limits - mean
+    cost = tl.cdiv(items * R.groups, programs) * (mean + _OVERHEAD) + limits - mean
+    cost += partials * R.groups * _OVERHEAD / (per_tile * programs)  # to write and merge them
     fits = partials <= tl.where(wide, R.wide_partials, R.narrow_partials)
     limit = tl.cdiv(longest, tl.argmin(tl.where(fits, cost, float("inf")), 0) + 1)
 

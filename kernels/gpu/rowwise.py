@@ -1,12 +1,16 @@
-"""What runs between matrix products: RMSNorm, gating, and the sum of a token's experts."""
+"""What runs between matrix products: RMSNorm, quantizing, gating, and the sum of a token's experts."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import fp8
 from baton.kernels.gpu.launch import launch, load_upto, padded, release, wait, warps_for
 from baton.kernels.weights import Activation, Norm
 
+GROUP = tl.constexpr(fp8.BLOCK)
+_LARGEST = tl.constexpr(fp8.LARGEST)
 _SPAN = 1024  # columns in a program, where it need not hold a whole row
 
 
@@ -19,6 +23,24 @@ def rms_norm(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
     return out
 
 
+def quantize(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+    """Norm, then round to e4m3 with a scale for each 128 columns, as [groups, tokens].
+
+    cuBLAS needs tokens in fours, so the last may be repeated.
+    """
+    rows, width = triton.cdiv(len(x), 4) * 4, x.shape[1]
+    values = x.new_empty(rows, width, dtype=fp8.E4M3)
+    scales = x.new_empty(triton.cdiv(width, fp8.BLOCK), rows, dtype=torch.float32)
+    weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+    groups = padded(len(scales)) if norm else min(padded(len(scales)), 32)
+    launch(
+        _quantize, (rows, triton.cdiv(len(scales), groups)),
+        x, weight, values, scales, eps, len(x), x.stride(0), width, groups,
+        num_warps=warps_for(groups * fp8.BLOCK, 32),
+    )  # fmt: skip
+    return values, scales
+
+
 def gate(y: Tensor, activation: Activation) -> Tensor:
     tokens, width = len(y), y.shape[1] // 2
     out = y.new_empty(tokens, width)
@@ -26,11 +48,11 @@ def gate(y: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def add_experts(y: Tensor, owners: Tensor, add_to: Tensor) -> None:
-    """Add each token's rows of `y`, [tokens * top_k, width], to its row of `add_to`."""
+def add_experts(y: Tensor, chosen: Tensor, add_to: Tensor) -> None:
+    """Add to each token its rows of `y`, [tokens * top_k, width], for which it chose an expert."""
     tokens, width = add_to.shape
     grid = (tokens, triton.cdiv(width, _SPAN))
-    launch(_add_experts, grid, y, owners, add_to, len(y) // tokens, width, _SPAN)
+    launch(_add_experts, grid, y, chosen, add_to, chosen.shape[1], width, _SPAN)
 
 
 @triton.jit
@@ -39,6 +61,12 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
     return gate * tl.sigmoid(slope) * up
+
+
+@triton.jit
+def fp8_scale(x: tl.tensor) -> tl.tensor:
+    """For each row, what to divide by to fill the range of e4m3."""
+    return tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-12) / _LARGEST
 
 
 @triton.jit
@@ -57,6 +85,24 @@ def _rms_norm(
     tl.store(Out + token * WIDTH + column, y, column < WIDTH)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _quantize(
+    X: tl.tensor, Weight: tl.tensor, Values: tl.tensor, Scales: tl.tensor, eps: tl.tensor,
+    tokens: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    group = tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    column = group * GROUP + tl.arange(0, GROUP)[None, :]
+    release()
+    wait()
+    x = load_upto(X + tl.minimum(token, tokens - 1) * STRIDE, column, WIDTH)
+    if Weight is not None:
+        x *= tl.rsqrt(tl.sum(tl.sum(x * x, 1)) / WIDTH + eps) * load_upto(Weight, column, WIDTH)
+    scale = fp8_scale(x)
+    tl.store(Values + token * WIDTH + column, x * (1 / scale), column < WIDTH)
+    tl.store(Scales + group * tl.num_programs(0) + token, scale, group * GROUP < WIDTH)
+
+
 @triton.jit
 def _gate(
     Y: tl.tensor, Out: tl.tensor, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr
@@ -71,14 +117,15 @@ def _gate(
 
 @triton.jit
 def _add_experts(
-    Y: tl.tensor, Owners: tl.tensor, Out: tl.tensor,
+    Y: tl.tensor, Chosen: tl.tensor, Out: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
     release()
     wait()
-    if tl.load(Owners + token) >= 0:
-        total = load_upto(Out + token * WIDTH, column, WIDTH)
-        for choice in tl.static_range(TOP_K):
-            total += load_upto(Y + (token * TOP_K + choice) * WIDTH, column, WIDTH)
-        tl.store(Out + token * WIDTH + column, total, column < WIDTH)
+    total = load_upto(Out + token * WIDTH, column, WIDTH)
+    for choice in tl.static_range(TOP_K):
+        pair = token * TOP_K + choice
+        y = load_upto(Y + pair * WIDTH, column, WIDTH)
+        total += tl.where(tl.load(Chosen + pair) >= 0, y, 0.0)
+    tl.store(Out + token * WIDTH + column, total, column < WIDTH)

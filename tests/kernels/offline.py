@@ -10,7 +10,7 @@ from triton.runtime import JITFunction, driver
 from baton.kernels.device import Gpu
 from tests.kernels.twins import pretend_gpu
 
-GPUS = {90: Gpu(132, 232448, hopper=True), 89: Gpu(58, 101376, hopper=False)}
+GPUS = {90: Gpu(132, 232448, 90), 89: Gpu(58, 101376, 89)}
 
 
 @contextmanager

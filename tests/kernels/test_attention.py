@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from baton.kernels.attention import plan_attention
+from baton.kernels.attention import attend_latent, plan_attention
 from baton.kernels.batch import expand
-from baton.kernels.weights import Heads, Norm
-from tests.kernels.twins import DEVICE, Twins, triton_path
+from baton.kernels.cache import Rows, stored_width
+from baton.kernels.fp8 import E4M3
+from baton.kernels.weights import Heads, Latent, Norm
+from tests.kernels.twins import DEVICE, TOLERANCE, Twins, triton_path
 
 LAYERS = 2
 UNUSED = 2**30  # a table entry that faults if it is followed
@@ -21,49 +23,64 @@ class Step:
     padding: int = 0
     heads: int = 4
     kv_heads: int = 2
-    dim: int = 16
+    dim: int = 64
     block_size: int = 64
     window: int | None = None
     norms: bool = True
+    rotated: int = 0  # if not 0, the cache is latent and this many of its `dim` columns rotate
 
     def fill(self, twins):
         size, longest = self.block_size, max(start + count for start, count in self.segments)
-        self.table = torch.full((len(self.segments), longest // size + 1), UNUSED, dtype=torch.int32)
+        self.table = torch.full(
+            (len(self.segments), longest // size + 1), UNUSED, dtype=torch.int32
+        )
         free = torch.randperm(self.table.numel()).tolist()
-        self.cache = torch.full((len(free), self.kv_heads, LAYERS, 2, size, self.dim), torch.nan)
+        planes = 1 if self.rotated else 2
+        self.cache = torch.full(
+            (len(free), self.kv_heads, LAYERS, planes, size, self.dim), torch.nan
+        )
         for row, (start, count) in enumerate(self.segments):
             oldest = max(0, start + 1 - (self.window or longest))
             seen = torch.arange(oldest // size * size, start + count)
             for index in (seen // size).unique():
                 self.table[row, index] = free.pop()
             old = seen[seen < start]
-            values = twins.randn(len(old), self.kv_heads, 2, self.dim)
+            values = twins.randn(len(old), self.kv_heads, planes, self.dim)
             self.cache[self.table[row, old // size], :, 1, :, old % size] = values
         tokens = sum(count for _, count in self.segments)
-        self.qkv = twins.randn(tokens + self.padding, (self.heads + 2 * self.kv_heads) * self.dim)
+        self.qkv = twins.randn(
+            tokens + self.padding, (self.heads + planes * self.kv_heads) * self.dim
+        )
         self.qkv[tokens:] = torch.nan
-        self.gains = twins.randn(2, 1, self.dim).unbind()
-        angles = torch.rand(longest, self.dim // 2) * 7
+        self.gains = twins.randn(2, 1, self.dim - self.rotated).unbind()
+        angles = torch.rand(longest, (self.rotated or self.dim) // 2) * 7
         self.rotary = torch.cat([angles.cos(), angles.sin()], 1)
         return self
 
-    def run(self, put, cache=None, first_block=0):
-        cache = put(self.cache) if cache is None else cache
+    def plan(self, put, cache, first_block=0):
         rows = [(row, *segment) for row, segment in enumerate(self.segments)]
         ids = torch.zeros(len(rows), len(self.rotary), dtype=torch.int32)
         batch = expand(put(torch.tensor(rows, dtype=torch.int32)), put(ids), len(self.qkv))
         heads = Heads(self.heads, self.dim**-0.5, self.rotary.to(cache.device), self.window)
-        attend = plan_attention(batch, cache, put(self.table + first_block), heads)
-        norms = [Norm(put(gain[0]), 0.1) for gain in self.gains] if self.norms else []
-        if len(rows) > 4:  # a plan serves layer after layer
-            attend(put(self.qkv), 1, *norms)
-        return attend(put(self.qkv), 1, *norms).unflatten(1, (-1, self.dim)), cache[first_block:]
+        return plan_attention(
+            batch, cache, put(self.table + first_block), heads, put(self.qkv).dtype
+        )
+
+    def run(self, put, cache=None, first_block=0):
+        cache = put(self.cache) if cache is None else cache
+        attend = self.plan(put, cache, first_block)
+        q_norm, k_norm = (Norm(put(gain[0]), 0.1) if self.norms else None for gain in self.gains)
+        for _ in range(2 if len(self.segments) > 4 else 1):  # a plan serves layer after layer
+            out = attend(put(self.qkv), 1, None if self.rotated else q_norm, k_norm)
+        return out.unflatten(1, (self.heads, -1)), cache[first_block:]
 
 
 STEPS = {
     "first token": Step([(0, 1)]),
     "one stream, split": Step([(700, 1)]),
-    "uneven streams": Step([(5, 1), (63, 1), (64, 1), (900, 1), (0, 0), (130, 1), (1, 1), (9, 1)], 3),
+    "uneven streams": Step(
+        [(5, 1), (63, 1), (64, 1), (900, 1), (0, 0), (130, 1), (1, 1), (9, 1)], 3
+    ),
     "prompt": Step([(0, 150)], 2),
     "decode, draft and chunk": Step([(300, 1), (500, 4), (127, 70)], 1),
     "parts that some tokens cannot see": Step([(1010, 30)], heads=2, kv_heads=1),
@@ -72,6 +89,10 @@ STEPS = {
     "blocks of one": Step([(70, 1), (66, 5)], heads=2, dim=24, block_size=1, window=37),
     "large blocks": Step([(300, 1), (250, 9)], heads=15, kv_heads=1, dim=80, block_size=256),
     "window": Step([(200, 1), (3, 1), (150, 80), (0, 20)], window=70),
+    "wide heads": Step([(70, 1), (60, 40)], heads=2, kv_heads=1, dim=256),
+    "many heads to one": Step([(70, 1), (60, 3)], heads=34, kv_heads=1, dim=16),
+    "latent": Step([(300, 1), (0, 1), (200, 7), (0, 9)], 1, 16, 1, dim=80, rotated=16),
+    "latent, one stream": Step([(300, 1)], heads=20, kv_heads=1, dim=28, block_size=8, rotated=4),
     "only padding": Step([(1, 0)], 2),
 }
 
@@ -103,11 +124,50 @@ def test_the_torch_version_is_attention_over_each_tokens_own_keys(name):
     assert not out[len(places) :].any()
 
 
+@pytest.mark.parametrize("name", ["decode, draft and chunk", "blocks of one", "latent"])
+def test_an_fp8_cache_costs_only_rounding(twins, name):
+    step = STEPS[name].fill(twins)
+    step.cache *= torch.rand(*step.cache.shape[:-1], 1) + 0.2  # each row's own scale
+    shape = (*step.cache.shape[:-1], stored_width(step.dim, E4M3))
+    cache, rows = torch.empty(shape, dtype=E4M3), step.cache.flatten(0, -2)
+    Rows(cache).write(0, torch.arange(len(rows)), rows)
+    exact, _ = step.run(torch.clone)
+    twins.assert_close(
+        step.run(torch.clone, cache.clone())[0], exact, 0.15 / TOLERANCE[twins.dtype]
+    )
+    twins.check(lambda put: step.run(put, put(cache))[0], slack=2, rounding=0.06)
+
+
+def test_latent_attention_is_attention_over_the_expanded_keys_and_values(twins):
+    step = Step([(0, 9)], heads=3, kv_heads=1, dim=40, rotated=8).fill(twins)
+    q, kv, gain = twins.randn(9, 3 * 20), twins.randn(9, 40), step.gains[1][0]
+    key_up, value_up = twins.randn(3, 12, 32, std=0.2), twins.randn(3, 10, 32)
+
+    def compute(put):
+        latent = Latent(Norm(put(gain), 0.1), put(key_up), put(value_up))
+        return attend_latent(step.plan(put, put(step.cache)), put(q), put(kv), 1, latent)
+
+    def rotate(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.complex(*step.rotary.chunk(2, -1))
+        return torch.cat([turned.real, turned.imag], -1)
+
+    compressed, heads = F.rms_norm(kv[:, :32], [32], gain, 0.1), q.view(9, 3, 20).transpose(0, 1)
+    queries = torch.cat([heads[..., :12], rotate(heads[..., 12:])], -1)
+    keys = torch.cat([compressed @ key_up.mT, rotate(kv[:, 32:]).expand(3, -1, -1)], -1)
+    expected = F.scaled_dot_product_attention(
+        queries, keys, compressed @ value_up.mT, is_causal=True, scale=40**-0.5
+    )
+    torch.testing.assert_close(compute(torch.clone), expected.transpose(0, 1).flatten(1))
+    twins.check(compute, slack=2)
+
+
 def test_attention_reaches_blocks_past_two_to_the_31(twins):
     step = Step([(200, 1), (130, 20)]).fill(twins)
     first = 2**31 // step.cache[0].numel()
     # Pages that nothing touches take no memory.
-    cache = torch.empty(first + len(step.cache), *step.cache.shape[1:], dtype=twins.dtype, device=DEVICE)
+    cache = torch.empty(
+        first + len(step.cache), *step.cache.shape[1:], dtype=twins.dtype, device=DEVICE
+    )
     cache[first:] = step.cache
     expected = step.run(torch.clone)
     with triton_path():

@@ -2,12 +2,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from baton.kernels.fp8 import Fp8, quantize
 from baton.kernels.linear import linear, rms_norm
 from baton.kernels.weights import Linear, Norm, pack
 
 
 def test_the_torch_version_is_norm_product_gate_and_scaled_add():
-    x, weight, bias, gain = torch.randn(3, 20), torch.randn(14, 20), torch.randn(14), torch.randn(20)
+    x, weight, bias, gain = (
+        torch.randn(3, 20),
+        torch.randn(14, 20),
+        torch.randn(14),
+        torch.randn(20),
+    )
     before = torch.randn(3, 7)
     gate, up = F.linear(F.rms_norm(x, [20], gain, 0.1), weight, bias).chunk(2, -1)
     layer = Linear(pack(weight), bias, Norm(gain, 0.1), "silu", 0.5)
@@ -49,3 +55,43 @@ def test_linear_matches(twins, tokens, outputs, inputs, bias, norm, activation, 
         return linear(put(x), layer, put(before) if add else None)
 
     twins.check(compute)
+
+
+def test_gating_matches_on_a_long_prompt(twins):
+    x, weight = twins.randn(2200, 72), twins.randn(2 * 136, 72, std=0.1)
+    twins.check(lambda put: linear(put(x), Linear(pack(put(weight)), activation="silu")))
+
+
+def uneven(rows, columns):
+    """A matrix whose blocks differ in size, so that a misplaced scale shows."""
+    sizes = (torch.rand(rows // 128 + 1, columns // 128 + 1) * 4).exp()
+    sizes = sizes.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
+    return torch.randn(rows, columns) * sizes / 500
+
+
+def test_quantizing_keeps_each_block_within_rounding_and_rows_regroup():
+    weight = uneven(300, 200)
+    small = quantize(weight)
+    assert small.scales.shape == (3, 2)
+    torch.testing.assert_close(small.widen(torch.float32), weight, rtol=1 / 16, atol=1e-5)
+    rows = small.by_row()
+    assert torch.equal(rows.compact().scales, small.scales)
+    shifted = Fp8(rows.values[5:], rows.scales[5:]).compact()
+    assert torch.equal(shifted.widen(torch.float32), small.widen(torch.float32)[5:])
+
+
+@pytest.mark.parametrize("tokens", [1, 6])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "skipped", "activation"),
+    [(256, 512, 0, None), (150, 300, 0, "silu"), (150, 144, 10, None)],
+)
+def test_an_fp8_layer_matches_its_widened_weight(twins, tokens, rows, inputs, skipped, activation):
+    weight = quantize(uneven(rows, inputs)).by_row()
+    x, gain, bias = twins.randn(tokens, inputs), twins.randn(inputs), twins.randn(rows - skipped)
+
+    def compute(put):
+        values = put(weight.values[skipped:])
+        packed = pack(Fp8(values, weight.scales[skipped:].to(values.device)))
+        return linear(put(x), Linear(packed, put(bias), Norm(put(gain), 0.1), activation))
+
+    twins.check(compute, rounding=0.08 if tokens > 1 else 0)

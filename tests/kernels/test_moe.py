@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from baton.kernels.fp8 import Fp8, quantize
 from baton.kernels.moe import mixture
-from baton.kernels.weights import Experts, Norm, pack, pack_each
+from baton.kernels.weights import Experts, Groups, Norm, pack, pack_each
 from tests.kernels.twins import Twins
 
 
@@ -31,7 +34,9 @@ def test_the_torch_version_sums_each_tokens_best_experts(normalize):
     expected = x.clone()
     for token, row in enumerate(F.rms_norm(x, [24], gain, 1e-5)):
         shares, chosen = (router @ row).softmax(0).topk(2)
-        for share, expert in zip(shares / shares.sum() if normalize else shares, chosen, strict=True):
+        for share, expert in zip(
+            shares / shares.sum() if normalize else shares, chosen, strict=True
+        ):
             gate, up = (gate_up[expert] @ row).chunk(2)
             expected[token] += 0.5 * share * (down[expert] @ (F.silu(gate) * up))
     layer = experts(torch.clone, *weights, top_k=2, normalize=normalize, scale=0.5)
@@ -62,3 +67,57 @@ def test_mixture_matches_with_idle_experts_and_padding(
         return mixture(residual, layer, put(owners), residual)
 
     twins.check(compute)
+
+
+ROUTINGS = {
+    "best of groups": {"groups": Groups(3, 2, 1), "normalize": False},
+    "biased sigmoid in groups": {"groups": Groups(3, 1, 2), "scoring": "sigmoid", "bias": True},
+}
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("name", ROUTINGS)
+def test_grouped_routing_matches_with_a_float32_router(twins, name, tokens):
+    x, gain, router, gate_up, down = block(twins, tokens, 12, 24, 8)
+    gate_up, down, bias = gate_up.nan_to_num(), down.nan_to_num(), torch.randn(12) - 1
+
+    def compute(put):
+        residual, options = put(x), dict(ROUTINGS[name])
+        if "bias" in options:
+            options["bias"] = bias.to(residual.device)
+        layer = experts(put, gain, router, gate_up, down, top_k=3, **options)
+        layer = replace(layer, router=router.to(residual.device))
+        return mixture(residual, layer, put(torch.zeros(tokens, dtype=torch.int32)), residual)
+
+    twins.check(compute)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+def test_shares_of_the_experts_add_up_to_the_whole(twins, tokens):
+    x, gain, router, gate_up, down = block(twins, tokens, 6, 24, 8)
+
+    def compute(put, shares=((0, 2), (2, 6))):
+        total, owners = put(x), put(torch.zeros(tokens, dtype=torch.int32))
+        for first, end in shares:
+            layer = experts(
+                put, gain, router, gate_up[first:end], down[first:end], top_k=2, first=first
+            )
+            mixture(put(x), layer, owners, total)
+        return total
+
+    torch.testing.assert_close(compute(torch.clone), compute(torch.clone, [(0, 6)]))
+    twins.check(compute)
+
+
+@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (5, 40), (100, 128)])
+def test_fp8_experts_match_their_widened_weights(twins, tokens, width):
+    x, gain, router, *weights = block(twins, tokens, 3, 144, width)
+    weights = [quantize(w * (0.2 + torch.rand(3, 1, 1))) for w in weights]
+
+    def compute(put):
+        residual = put(x)
+        packed = [pack_each(Fp8(put(w.values), w.scales.to(residual.device))) for w in weights]
+        layer = Experts(Norm(put(gain), 1e-5), pack(put(router)), *packed, top_k=2)
+        return mixture(residual, layer, put(torch.zeros(tokens, dtype=torch.int32)), residual)
+
+    twins.check(compute, rounding=0.1 if tokens > 1 else 0)

@@ -3,7 +3,10 @@
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
+import numpy as np
 import torch
+import triton.language as tl
+from triton.runtime import interpreter
 
 from baton.kernels import device
 
@@ -21,8 +24,26 @@ def pretend_gpu(gpu):
         yield
 
 
+@contextmanager
+def _interpreted():
+    convert = interpreter._convert_float
+
+    def convert_with_carry(values, source, target, mode):
+        """The interpreter halves a number that rounds up to a power of two in FP8."""
+        if target != tl.float8e4nv:
+            return convert(values, source, target, mode)
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    with (
+        pretend_gpu(device.Gpu(4, 232448, 90)),
+        patch.object(interpreter, "_convert_float", convert_with_carry),
+        np.errstate(all="ignore"),  # padding holds NaN
+    ):
+        yield
+
+
 def triton_path():
-    return nullcontext() if CUDA else pretend_gpu(device.Gpu(4, 232448, hopper=True))
+    return nullcontext() if CUDA else _interpreted()
 
 
 class Twins:
@@ -34,17 +55,20 @@ class Twins:
         return (torch.randn(shape) * std).to(self.dtype).float()
 
     def put(self, tensor):
-        return tensor.to(DEVICE, self.dtype if tensor.is_floating_point() else None, copy=True)
+        return tensor.to(DEVICE, self.dtype if tensor.dtype == torch.float32 else None, copy=True)
 
-    def check(self, compute, slack=1):
-        """`compute(put)` passes its inputs through `put`, and returns one or more tensors."""
+    def check(self, compute, slack=1, rounding=0.0):
+        """`compute(put)` passes its inputs through `put`, and returns one or more tensors.
+
+        `rounding` is the relative error that rounding to FP8 adds.
+        """
         expected = compute(torch.clone)
         with triton_path():
             actual = compute(self.put)
         if isinstance(expected, torch.Tensor):
             expected, actual = [expected], [actual]
         for want, got in zip(expected, actual, strict=True):
-            self.assert_close(got, want, slack)
+            self.assert_close(got, want, slack + rounding / TOLERANCE[self.dtype])
 
     def assert_close(self, got, want, slack=1):
         """Row by row, so that one wrong token cannot hide among many."""

@@ -1,0 +1,122 @@
+"""Attention over a range of keys, a run at a time, and the merge of several ranges.
+
+The running state is each row's largest score (in base 2), its total weight, and its weighted values.
+"""
+
+import triton
+import triton.language as tl
+
+from baton.kernels.gpu.launch import release, settled, wait
+from baton.kernels.gpu.layout import FIELDS, PARTIAL, PARTS
+from baton.kernels.gpu.pages import copy_run, key_page, load_run
+
+MERGE_HEADS = tl.constexpr(4)  # in a program
+_MERGE_STEP = tl.constexpr(8)  # parts whose loads overlap
+_LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum keeps an empty range free of NaN
+
+
+@triton.jit
+def blocks_at(
+    Table: tl.tensor, start: tl.tensor, end: tl.tensor, lead: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    """The block that holds a run of keys, or each key's if blocks are shorter than runs."""
+    if S.block_size < S.keys:
+        start += tl.arange(0, S.keys)[:, None]
+        if S.window is not None:  # earlier blocks may be gone, so the oldest key's stands in
+            start = tl.maximum(start, lead - S.window + 1)
+    return tl.load(Table + start // S.block_size, start < end, 0)
+
+
+@triton.jit
+def _fold(
+    state: tl.tuple, scores: tl.tensor, values: tl.tensor, start: tl.tensor, lead: tl.tensor,
+    position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    top, total, acc = state
+    if S.narrow or S.window is not None or start + S.keys > lead + 1:
+        key = tl.arange(0, S.keys)[None, :]
+        seen = key <= position - start
+        if S.window is not None:
+            seen &= key > position - S.window - start
+        scores = tl.where(seen, scores, -float("inf"))
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    total = total * kept + tl.sum(weights, 1)
+    return new_top, total, tl.dot(weights.to(values.dtype), values, acc * kept[:, None], "ieee")
+
+
+@triton.jit
+def sweep(
+    q: tl.tensor, q_tail: tl.tensor, Cache: tl.tensor, Tiles: tl.tensor, Table: tl.tensor,
+    kv_head: tl.tensor, layer: tl.tensor, begin: tl.tensor, end: tl.tensor, lead: tl.tensor,
+    position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """A tile's outputs over the keys from `begin` to `end`, and the log of each row's total weight.
+
+    `position` is each row's, and `lead` the first of them. Blocks are looked up a run early, so
+    that the compiler overlaps the loads that depend on them.
+    """
+    top = tl.full([S.rows], _LOWEST, tl.float32)
+    state = top, tl.zeros_like(top), tl.full([S.rows, S.span], 0, tl.float32)
+    block = blocks_at(Table, begin, end, lead, S)
+    if Tiles is None:
+        for start in range(begin, end, S.keys):
+            page = key_page(block, kv_head, layer, S)
+            block = blocks_at(Table, start + S.keys, end, lead, S)
+            values = load_run(Cache, page, start, end, 0, q.dtype, S)
+            scores = tl.dot(q, values.T, input_precision="ieee")
+            if S.tail:
+                tails = load_run(Cache, page, start, end, 1, q.dtype, S)
+                scores = tl.dot(q_tail, tails.T, scores, "ieee")
+            else:
+                values = load_run(Cache, page + 1, start, end, 0, q.dtype, S)
+            state = _fold(state, scores, values, start, lead, position, scale, S)
+    else:
+        # Each turn ends with the next run's scores, so its copies land during the next softmax.
+        keys = copy_run(Tiles, key_page(block, kv_head, layer, S), begin, None, S)
+        scores = tl.dot(q, keys.T, input_precision="ieee")
+        following = blocks_at(Table, begin + S.keys, end, lead, S)
+        for start in range(begin, end, S.keys):
+            values = copy_run(Tiles, key_page(block, kv_head, layer, S) + 1, start, end, S)
+            block = blocks_at(Table, start + S.keys, end, lead, S)
+            top, total, acc = _fold(state, scores, values, start, lead, position, scale, S)
+            state = top, total, settled(acc)
+            keys = copy_run(Tiles, key_page(following, kv_head, layer, S), start + S.keys, None, S)
+            following = blocks_at(Table, start + 2 * S.keys, end, lead, S)
+            scores = tl.dot(q, keys.T, input_precision="ieee")
+    top, total, acc = state
+    total = tl.maximum(total, 1e-30)[:, None]  # the range may hold none of a row's keys
+    return acc * (1 / total), top[:, None] + tl.log2(total)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def merge(
+    Tokens: tl.tensor, Taken: tl.tensor, Partials: tl.tensor, LogTotals: tl.tensor, Out: tl.tensor,
+    tokens: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """Weigh a token's parts by their totals. Padding has no parts, and comes to zero."""
+    head = tl.program_id(1) * MERGE_HEADS + tl.arange(0, MERGE_HEADS)[:, None]
+    d = tl.arange(0, S.span)[None, :]
+    release()
+    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
+        parts = tl.load(Tokens + token * FIELDS + PARTS)
+        partial = tl.load(Tokens + token * FIELDS + PARTIAL)
+        if parts != 1:
+            wait()
+            top = tl.full([MERGE_HEADS, 1], _LOWEST, tl.float32)
+            total, acc = tl.zeros_like(top), tl.full([MERGE_HEADS, S.span], 0, tl.float32)
+            for first in range(0, parts, _MERGE_STEP):
+                slot = (partial + first) * S.heads + head
+                Logs, Values = LogTotals + slot, Partials + slot * S.dim + d
+                for step in tl.static_range(_MERGE_STEP):
+                    real = head < tl.where(first + step < parts, S.heads, 0)
+                    log = tl.load(Logs + step * S.heads, real, _LOWEST)
+                    values = tl.load(Values + step * S.heads * S.dim, real & (d < S.dim), 0.0)
+                    new_top = tl.maximum(top, log)
+                    weight, kept = tl.exp2(log - new_top), tl.exp2(top - new_top)
+                    top, total, acc = new_top, total * kept + weight, acc * kept + values * weight
+            at = Out + (head + token * S.heads).to(tl.int64) * S.dim + d
+            tl.store(at, acc / tl.maximum(total, 1e-30), (head < S.heads) & (d < S.dim))
+    if tl.program_id(0) + tl.program_id(1) == 0:
+        wait()
+        tl.store(Taken + tl.arange(0, 8), 0)

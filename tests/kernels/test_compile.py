@@ -1,0 +1,80 @@
+"""The interpreter accepts code that the compiler refuses, so compile a step of each kind of model."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from baton.kernels.attention import plan_attention
+from baton.kernels.batch import expand
+from baton.kernels.cache import stored_width
+from baton.kernels.fp8 import E4M3, Fp8
+from baton.kernels.linear import linear
+from baton.kernels.moe import mixture
+from baton.kernels.weights import Experts, Groups, Heads, Linear, Norm
+from tests.kernels.offline import GPUS, compile_only
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def matrix(fp8, *shape):
+    scales = empty(*shape[:-2], shape[-2] // 128, shape[-1] // 128, dtype=torch.float32)
+    return Fp8(empty(*shape, dtype=E4M3), scales) if fp8 else empty(*shape)
+
+
+def attention(tokens, layer=0, rows=4, dim=128, tail=0, cached=torch.bfloat16, window=None):
+    kv_heads, planes = (1, 1) if tail else (4, 2)
+    cache = empty(rows, kv_heads, 40, planes, 64, stored_width(dim + tail, cached), dtype=cached)
+    heads = Heads(16, 0.1, empty(8, tail or dim, dtype=torch.float32), window)
+    batch, norm = expand(ints(rows, 4), ints(rows, rows), tokens), Norm(empty(dim), 1e-6)
+    attend = plan_attention(batch, cache, ints(rows, rows), heads, torch.bfloat16)
+    attend(
+        empty(tokens, (16 + planes * kv_heads) * (dim + tail)), layer, None if tail else norm, norm
+    )
+
+
+def layers(tokens, fp8=False, **routing):
+    x, norm = empty(tokens, 256), Norm(empty(256), 1e-6)
+    linear(x, Linear(matrix(fp8, 256, 256), norm=norm, activation="silu"))
+    weights = matrix(fp8, 16, 512, 256), matrix(fp8, 16, 256, 256)
+    mixture(x, Experts(norm, empty(16, 256), *weights, 2, **routing), ints(tokens), x)
+
+
+def compile_everything(capability):
+    with compile_only(capability) as launched:
+        attention(2)
+        attention(2, dim=512, tail=64)
+        for tokens in (1, 16, 2048):
+            layers(tokens)
+        if capability == 90:
+            attention(2, dim=256, cached=E4M3, window=1000)
+            for tokens in (1, 2048):
+                layers(tokens, fp8=True, scoring="sigmoid", groups=Groups(4, 2, 2))
+        for kernel in launched:
+            assert kernel.metadata.shared <= GPUS[capability].shared_bytes, kernel.name
+
+        warm = set(launched)
+        for size in (1, 3, 16, 17):
+            attention(size, layer=size, rows=size)
+        layers(2112)
+        assert {kernel.name for kernel in set(launched) - warm} == set()
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_kernels_compile_fit_and_need_no_variant_for_a_new_size(capability):
+    command = [sys.executable, "-m", "tests.kernels.test_compile", str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    compile_everything(int(sys.argv[1]))
