@@ -27,7 +27,8 @@ class Driver:
         """Connect, and stop now if no request can succeed."""
         for outcome in await self.run(_WARM_UP):
             if outcome.error is not None:
-                raise UserError(f"a first request failed: {outcome.error}")
+                hint = " (see --vocab-size)" if "token id" in outcome.error.lower() else ""
+                raise UserError(f"a first request failed: {outcome.error}{hint}")
 
     async def run(
         self, traffic: Traffic, advance: Callable[[], None] = lambda: None

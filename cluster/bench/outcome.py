@@ -59,9 +59,13 @@ class Outcome:
     def p99_gap_s(self) -> float:
         return float(np.percentile(self.gaps_s, 99)) if len(self.chunks_s) > 1 else 0.0
 
+    @property
+    def is_merged(self) -> bool:
+        return max(1, len(self.chunks_s)) < _LEAST_CHUNKS * self.arrival.output_tokens
+
     def is_smooth(self, targets: Targets) -> bool:
         return (
-            max(1, len(self.chunks_s)) >= _LEAST_CHUNKS * self.arrival.output_tokens
+            not self.is_merged
             and self.gaps_s.max(initial=0) <= targets.stall_s
             and self.p99_gap_s <= targets.gap_s
         )
@@ -79,6 +83,7 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     requests: int
     errors: dict[str, int]  # how many failed with each message
+    merged: int  # how many came in too few chunks for their gaps to count as met
     seconds: float
     prompt_tokens_per_s: float
     output_tokens_per_s: float
@@ -103,6 +108,7 @@ def summarize(outcomes: Sequence[Outcome], targets: Targets) -> Summary:
     return Summary(
         requests=len(outcomes),
         errors=dict(Counter(it.error for it in outcomes if it.error is not None).most_common()),
+        merged=sum(it.is_merged for it in done),
         seconds=seconds,
         prompt_tokens_per_s=prompt_tokens / seconds,
         output_tokens_per_s=sum(it.arrival.output_tokens for it in done) / seconds,

@@ -65,7 +65,7 @@ def print_table(heading: str, summaries: Mapping[str, Summary]) -> None:
             f"{it.requests:,}",
             f"{it.prompt_tokens_per_s:,.0f}",
             f"{it.output_tokens_per_s:,.0f}",
-            f"{it.cached_share:.0%}",
+            f"{it.cached_share:.1%}",
             _middle_and_tail(it.first_token_ms, 0),
             _middle_and_tail(it.gap_ms, 1),
             Text(f"{it.good_share:.1%}", "green" if it.met else "red"),
@@ -75,6 +75,8 @@ def print_table(heading: str, summaries: Mapping[str, Summary]) -> None:
         console.width = 200
     console.print(table)
     for name, it in summaries.items():
+        if it.merged:
+            print(f"{name}: {it.merged} replies missed by having under 9 chunks for 10 tokens.")
         for message, count in list(it.errors.items())[:3]:
             print(f"{name}: {count} of {sum(it.errors.values())} failures: {message}")
 
