@@ -3,12 +3,15 @@
 Every job leaves through `end`, whatever its phase, so that is the one place where it lets go.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 
 from baton.engine.memory import Memory
 from baton.engine.sequence import Sequence
 from baton.protocol.messages import Ending, Returned, ReturnReason, Update
+
+log = logging.getLogger(__name__)
 
 
 class Roster:
@@ -29,7 +32,9 @@ class Roster:
             listener(seq)
 
     def give_back(self, seq: Sequence, reason: ReturnReason) -> None:
-        self.end(seq, Returned(seq.job.id, reason))
+        if seq.live:
+            log.info("returned a job: %s", reason, extra={"request_id": seq.job.request_id})
+            self.end(seq, Returned(seq.job.id, reason))
 
     def restart(self, seq: Sequence) -> Sequence:
         """Drop what `seq` holds, and return its replacement, which has yet to be prefilled."""

@@ -17,7 +17,7 @@ from baton.engine.tally import Tally
 from baton.kv_transfer.peer_cache import PeerCache
 from baton.prefill_worker.handoff import HandoffSender
 
-_PATIENCE = 4.0
+_PATIENCE = 8.0
 
 
 class PrefillScheduler:
