@@ -40,6 +40,21 @@ SHAPE = {
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 16,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 32,
+    "rope_parameters": _YARN | {"rope_theta": 1e4, "mscale": 0.7, "mscale_all_dim": 0.7},
+}
 
 # Each family's checkpoint turns on what is particular to it.
 FAMILIES = {
@@ -73,6 +88,9 @@ FAMILIES = {
         "query_pre_attn_scalar": 48,
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
     },
+    "deepseek_v2": _DEEPSEEK
+    | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "routed_scaling_factor": 1.5},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 48},
 }
 
 

@@ -14,7 +14,6 @@ from baton.engine.compute.rank import Rank, new_pool
 from baton.engine.compute.runner import ModelRunner
 from baton.engine.models.sharding import Share, check_ranks
 from baton.engine.plan import KvRegion, Runner, StepCosts
-from baton.protocol.errors import UserError
 from baton.protocol.model import ModelSpec
 from baton.protocol.settings.worker import WorkerSettings
 
@@ -46,11 +45,6 @@ def load_compute(
     ranks: int = 1,
 ) -> Compute:
     """With several `ranks`, start a process for each but the first. They live and die together."""
-    if settings.engine.expert_parallel or "fp8" in (
-        settings.engine.quantization,
-        settings.kv.dtype,
-    ):
-        raise UserError("engine.expert_parallel and fp8 are not implemented")
     whole_experts = settings.engine.expert_parallel
     check_ranks(spec, ranks, expert_parallel=whole_experts)
     shares = [Share(rank, ranks, whole_experts) for rank in range(ranks)]
@@ -80,7 +74,7 @@ def load_compute(
             (_region(pool, share.of(kv_heads)), pool)
             for pool, share in zip(pools, shares, strict=True)
         ],
-        fingerprint=_fingerprint(spec, local),
+        fingerprint=_fingerprint(spec, settings, local),
         block_size=capacity.block_size,
         blocks=blocks,
         rows=capacity.rows,
@@ -98,10 +92,10 @@ def _region(pool: Tensor, heads: range) -> KvRegion:
     )
 
 
-def _fingerprint(spec: ModelSpec, runner: ModelRunner) -> str:
+def _fingerprint(spec: ModelSpec, settings: WorkerSettings, runner: ModelRunner) -> str:
     model = runner.model
     parts = [PROTOCOL_VERSION, spec.digest, model.dtype, runner.cache.dtype]
-    parts.append(runner.capacity.block_size)
+    parts += [runner.capacity.block_size, model.architecture.fp8 or settings.engine.quantization]
     if spec.random_weights and model.device.type == "cuda":  # each kind of device draws its own
         parts.append(torch.cuda.get_device_name(model.device))
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

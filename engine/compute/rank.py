@@ -1,6 +1,7 @@
 """One rank of a worker: its share of the model, on its own device."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from baton.engine.models.families import read_architecture
 from baton.engine.models.resolve import digest, resolve_draft
 from baton.engine.models.sharding import Share
 from baton.engine.models.transformer import Transformer
-from baton.engine.models.weights import Checkpoint, RandomWeights, Weights
+from baton.engine.models.weights import Checkpoint, RandomWeights
+from baton.kernels.device import gpu
+from baton.kernels.fp8 import E4M3
 from baton.protocol.errors import UserError
 from baton.protocol.model import ModelSpec
 from baton.protocol.settings.worker import WorkerSettings
@@ -42,13 +45,20 @@ class Rank:
         size_bytes = 0
         for spec, share in parts:
             model = read_architecture(spec.folder(weights=False))
-            dtype = _dtype(self.settings, model, self.device)
-            size_bytes += model.parameters() * dtype.itemsize // (share.ranks if self.on_gpu else 1)
+            dtype, quantize, kv_dtype = _precision(self.settings, model, self.device)
+            # The CPU computes FP8 weights widened, and holds every rank in one memory.
+            each = 1 if self.on_gpu and (quantize or model.fp8) else dtype.itemsize
+            size_bytes += model.parameters() * each // (share.ranks if self.on_gpu else 1)
             self.budget.check_weights(size_bytes)
-            weights = _weights(spec, self.device, dtype, progress)
+            folder = _unchanged_folder(spec, progress)
+            weights = (
+                RandomWeights(self.device, dtype, quantize=quantize or model.fp8)
+                if spec.random_weights
+                else Checkpoint(folder, self.device, dtype, quantize=quantize)
+            )
             context_len, vocab_size = self.capacity.context_len, self.spec.vocab_size
             transformer = Transformer(model, weights, share, context_len, vocab_size)
-            self.runners.append(ModelRunner(transformer, self.capacity))
+            self.runners.append(ModelRunner(transformer, self.capacity, kv_dtype))
 
     def count_blocks(self) -> int:
         """The most that this rank's pool may have."""
@@ -104,24 +114,30 @@ def _capacity(spec: ModelSpec, settings: WorkerSettings, on_gpu: bool) -> Capaci
     return Capacity(rows, context_len, block_size, step_tokens + samples, samples)
 
 
-def _dtype(settings: WorkerSettings, model: Architecture, device: torch.device) -> torch.dtype:
+def _precision(
+    settings: WorkerSettings, model: Architecture, device: torch.device
+) -> tuple[torch.dtype, bool, torch.dtype]:
+    """The type to compute in, whether to quantize the weights, and the type of the KV."""
     name: str = settings.engine.dtype
     if name == "auto":
         name = model.dtype if device.type == "cuda" else "float32"
     if name not in _DTYPES:
         raise UserError(f"the model's dtype is {name}; set engine.dtype to one of {list(_DTYPES)}")
-    return _DTYPES[name]
+    quantize, fp8_kv = settings.engine.quantization == "fp8", settings.kv.dtype == "fp8"
+    if device.type == "cuda" and (quantize or fp8_kv or model.fp8) and gpu().capability < 89:
+        raise UserError(
+            f"FP8 needs compute capability 8.9 or later, which {torch.cuda.get_device_name()} lacks"
+        )
+    if fp8_kv and model.head_dim % 4:
+        raise UserError(f"kv.dtype=fp8 needs a head_dim that 4 divides, not {model.head_dim}")
+    return _DTYPES[name], quantize, E4M3 if fp8_kv else _DTYPES[name]
 
 
-def _weights(
-    spec: ModelSpec, device: torch.device, dtype: torch.dtype, progress: Callable[[str], None]
-) -> Weights:
+def _unchanged_folder(spec: ModelSpec, progress: Callable[[str], None]) -> Path:
     if spec.revision and not spec.random_weights:
         progress(f"downloading {spec.name}")
     folder = spec.folder(weights=True)
     progress(f"loading {spec.name}")
     if digest(folder, spec.revision, random_weights=spec.random_weights) != spec.digest:
         raise UserError(f"the files in {folder} are not those that the cluster started with")
-    if spec.random_weights:
-        return RandomWeights(device, dtype)
-    return Checkpoint(folder, device, dtype)
+    return folder

@@ -44,11 +44,10 @@ class Capacity:
 
 
 class ModelRunner:
-    def __init__(self, model: Transformer, capacity: Capacity) -> None:
+    def __init__(self, model: Transformer, capacity: Capacity, kv_dtype: torch.dtype) -> None:
         self.model, self.capacity = model, capacity
         device = self._device = model.device
-        shape = model.block_shape(capacity.block_size)
-        self.cache = torch.zeros(1, *shape, dtype=model.dtype, device=device)  # until `use_pool`
+        self.cache = model.empty_block(capacity.block_size, kv_dtype)  # until `use_pool`
         self.block_bytes = self.cache.nbytes
         padded = kernel_device.uses_triton(self.cache)
         draws = -(-max(capacity.samples, _SCORED_AT_ONCE) // 16) * 16

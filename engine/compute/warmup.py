@@ -41,7 +41,8 @@ def capture_graphs(runners: Sequence[ModelRunner]) -> None:
     with torch.cuda.stream(stream):
         for runner in runners:
             # cuBLAS sets up a workspace for each stream, which it must not do during a capture.
-            runner.model.logits(runner.cache.new_zeros(16, runner.model.architecture.hidden))
+            model = runner.model
+            model.logits(torch.zeros(16, model.architecture.hidden).to(model.device, model.dtype))
             runner.layers.capture(pool, GRAPH_TOKENS)
             runner.head.capture(pool, runner.head.sizes[-1])
     torch.cuda.synchronize()

@@ -32,6 +32,23 @@ class Mixture(Struct, frozen=True, kw_only=True):
     width: int
     normalize: bool  # the chosen experts' weights sum to one
     shared_width: int = 0  # of an MLP that every token also passes through
+    scale: float = 1.0  # of the chosen experts' weights
+    # Scores are sigmoids, a bias sways the choice, and a group ranks by its best two. Otherwise
+    # scores are a softmax, and a group ranks by its best.
+    sigmoid: bool = False
+    float32_router: bool = False
+    groups: int = 1
+    groups_per_token: int = 1  # experts are chosen only from the best groups
+
+
+class LatentHeads(Struct, frozen=True, kw_only=True):
+    """Attention that caches one compressed vector and one rotated key, of `head_dim`, a token."""
+
+    kv_rank: int
+    q_rank: int | None  # queries pass through a bottleneck too
+    plain_dim: int  # of the part of a query or key that is not rotated
+    value_dim: int
+    interleaved: bool  # the checkpoint rotates adjacent pairs, not the two halves
 
 
 class Layer(Struct, frozen=True, kw_only=True):
@@ -45,6 +62,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     vocab_size: int
     context_len: int
     dtype: str  # of the checkpoint
+    fp8: bool  # the checkpoint's matrices are
     hidden: int
     mlp_width: int
     heads: int
@@ -53,6 +71,7 @@ class Architecture(Struct, frozen=True, kw_only=True):
     norm_eps: float
     tied_embeddings: bool
     attention_scale: float
+    latent: LatentHeads | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -68,9 +87,10 @@ class Architecture(Struct, frozen=True, kw_only=True):
     def parameters(self) -> int:
         """Near enough to tell whether the model fits."""
         widths = sum(
-            layer.mixture.count * layer.mixture.width if layer.mixture else self.mlp_width
+            m.count * m.width + m.shared_width if (m := layer.mixture) else self.mlp_width
             for layer in self.layers
         )
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim * len(self.layers)
+        head = self.latent.value_dim if self.latent else self.head_dim
+        attention = 2 * (self.heads + self.kv_heads) * head * len(self.layers)
         vocabulary = self.vocab_size * (1 if self.tied_embeddings else 2)
         return self.hidden * (3 * widths + attention + vocabulary)

@@ -17,7 +17,6 @@ FULL, SLIDING = "full_attention", "sliding_attention"
 
 # Keys that change a model's output in any family, and the values but null that Baton has.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "quantization_config": (),
     "partial_rotary_factor": (1,),
     "attn_logit_softcapping": (),
     "final_logit_softcapping": (),
@@ -26,6 +25,12 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "rope_interleaved": (False,),
     "use_bidirectional_attention": (False,),
     "is_causal": (True,),
+}
+_FP8 = {
+    "quant_method": "fp8",
+    "weight_block_size": [128, 128],
+    "activation_scheme": "dynamic",
+    "fmt": "e4m3",
 }
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -105,11 +110,12 @@ class Config:
             require("layer type", kind, (FULL, SLIDING))
         return [self.size("sliding_window") if kind == SLIDING else None for kind in kinds]
 
-    def mixture(self, width_key: str, *, normalize: bool) -> Mixture:
-        count = self.size("num_local_experts", self.get("num_experts", Size | None))
+    def mixture(self, width_key: str, **particular: Any) -> Mixture:
+        spellings = ("num_local_experts", "n_routed_experts")
+        count = self.size(next((key for key in spellings if self._keys.get(key)), "num_experts"))
         per_token = self.get("num_experts_per_tok", Annotated[int, msgspec.Meta(gt=0, le=count)])
         width = self.size(width_key)
-        return Mixture(count=count, per_token=per_token, width=width, normalize=normalize)
+        return Mixture(count=count, per_token=per_token, width=width, **particular)
 
     def layers(
         self, windows: Sequence[int | None] = (), mixtures: Sequence[Mixture | None] = ()
@@ -140,6 +146,7 @@ class Config:
             "vocab_size": self.size("vocab_size"),
             "context_len": context_len,
             "dtype": self.get("dtype", str, self.get("torch_dtype", str, "bfloat16")),
+            "fp8": self._is_fp8(),
             "hidden": hidden,
             "mlp_width": self.size("intermediate_size"),
             "heads": heads,
@@ -150,3 +157,11 @@ class Config:
             "attention_scale": head_dim**-0.5,
         }
         return Architecture(layers=layers, **shared | particular)
+
+    def _is_fp8(self) -> bool:
+        quantization = self.get("quantization_config", dict, {})
+        if quantization:
+            given = {"activation_scheme": "dynamic", "fmt": "e4m3"} | quantization
+            for key, implemented in _FP8.items():
+                require(f"quantization_config.{key}", given.get(key), (implemented,))
+        return bool(quantization)

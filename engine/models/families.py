@@ -1,11 +1,13 @@
 """The supported families: each turns its config into an `Architecture`."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from baton.engine.models.architecture import Architecture, Layer
+from baton.engine.models.architecture import Architecture, LatentHeads, Layer
 from baton.engine.models.config import FULL, SLIDING, Config, Size, convert, read_json, require
+from baton.protocol.errors import UserError
 
 
 def _llama(config: Config) -> Architecture:
@@ -113,6 +115,61 @@ _GEMMA3_DEFAULTS = {
 }
 
 
+def _deepseek(config: Config, *, v3: bool) -> Architecture:
+    config.require("moe_layer_freq", 1)
+    config.require("attention_bias", False)
+    config.require("mlp_bias", False)
+    config.require("scoring_func", "sigmoid" if v3 else "softmax")
+    config.require("topk_method", *(["noaux_tc"] if v3 else ["greedy", "group_limited_greedy"]))
+    if not v3:
+        config.require("norm_topk_prob", False)
+        config.require("rope_interleave", True)
+    grouped = v3 or config.get("topk_method", str, "greedy") != "greedy"
+    experts = config.mixture(
+        "moe_intermediate_size",
+        normalize=config.flag("norm_topk_prob"),
+        shared_width=config.size("moe_intermediate_size") * config.get("n_shared_experts", int, 0),
+        scale=config.get("routed_scaling_factor", float, 1.0),
+        sigmoid=v3,
+        float32_router=True,
+        groups=config.size("n_group") if grouped else 1,
+        groups_per_token=config.size("topk_group") if grouped else 1,
+    )
+    group, spare = divmod(experts.count, experts.groups)
+    if spare or group <= v3 or group * experts.groups_per_token < experts.per_token:
+        raise UserError("the model's n_group and topk_group do not suit its number of experts")
+    dense = config.get("first_k_dense_replace", int, 0)
+    latent = LatentHeads(
+        kv_rank=config.size("kv_lora_rank"),
+        q_rank=config.get("q_lora_rank", Size | None),
+        plain_dim=config.size("qk_nope_head_dim"),
+        value_dim=config.size("v_head_dim"),
+        interleaved=config.get("rope_interleave", bool, True),
+    )
+    rope, rotated = config.rope(), config.size("qk_rope_head_dim")
+    predictors = range(config.depth, config.depth + config.get("num_nextn_predict_layers", int, 1))
+    return config.architecture(
+        config.layers(mixtures=[None if i < dense else experts for i in range(config.depth)]),
+        latent=latent,
+        kv_heads=1,
+        head_dim=rotated,
+        attention_scale=rope.yarn_gain(rope.mscale_all_dim) ** 2
+        / (latent.plain_dim + rotated) ** 0.5,
+        unused_prefixes=tuple(f"model.layers.{index}." for index in predictors if v3),
+    )
+
+
+_DEEPSEEK_V2_DEFAULTS = {"q_lora_rank": 1536, "n_shared_experts": 2}
+_DEEPSEEK_V3_DEFAULTS = _DEEPSEEK_V2_DEFAULTS | {
+    "n_shared_experts": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "first_k_dense_replace": 3,
+    "routed_scaling_factor": 2.5,
+    "norm_topk_prob": True,
+}
+
+
 class Family(NamedTuple):
     class_name: str  # as a config's `architectures` has it
     read: Callable[[Config], Architecture]
@@ -129,6 +186,12 @@ FAMILIES = {
     "granitemoe": Family("GraniteMoeForCausalLM", _granite_moe, {}),
     "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, _GEMMA3_DEFAULTS),
     "gemma3": Family("Gemma3ForConditionalGeneration", _gemma3, _GEMMA3_DEFAULTS),
+    "deepseek_v2": Family(
+        "DeepseekV2ForCausalLM", partial(_deepseek, v3=False), _DEEPSEEK_V2_DEFAULTS
+    ),
+    "deepseek_v3": Family(
+        "DeepseekV3ForCausalLM", partial(_deepseek, v3=True), _DEEPSEEK_V3_DEFAULTS
+    ),
 }
 
 

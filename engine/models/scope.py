@@ -1,7 +1,7 @@
 """Builds the ops' weights from a module's tensors, reading only this rank's share of each."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +9,7 @@ from torch import Tensor
 from baton.engine.models.architecture import Architecture
 from baton.engine.models.sharding import Share
 from baton.engine.models.weights import Span, Weights
-from baton.kernels.weights import Linear, Norm, pack
-
-
-class Projection(NamedTuple):
-    name: str
-    outputs: Span
+from baton.kernels.weights import Linear, Matrix, Norm, pack
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,26 +27,27 @@ class Scope:
     def divided(self, count: int, each: int = 1) -> Span:
         return Span(count * each, self.share.of(count, each))
 
+    def take(self, name: str, *spans: Span, dtype: torch.dtype | None = None) -> Tensor:
+        return self.weights.take(self.prefix + name, *spans, dtype=dtype)
+
+    def matrix(self, name: str, *spans: Span) -> Matrix:
+        return self.weights.matrix(self.prefix + name, *spans)
+
+    def packed(self, *parts: Matrix) -> Matrix:
+        return pack(self.weights.join(parts), self.weights.dtype)
+
     def norm(self, name: str, width: int) -> Norm:
         dtype = torch.float32 if self.model.norms_from_one else None
-        weight = self.weights.take(f"{self.prefix}{name}.weight", Span.whole(width), dtype=dtype)
+        weight = self.take(f"{name}.weight", Span.whole(width), dtype=dtype)
         if self.model.norms_from_one and not self.weights.random:
             weight += 1
         return Norm(weight, self.model.norm_eps)
 
-    def stack(self, projections: list[Projection], kind: str, *inputs: Span) -> Tensor:
-        """The weights or biases of several projections, one after another."""
-        rows = [len(each.outputs.part) for each in projections]
-        out = self.weights.empty(sum(rows), *(len(span.part) for span in inputs))
-        for (name, outputs), part in zip(projections, out.split(rows), strict=True):
-            self.weights.fill(f"{self.prefix}{name}.{kind}", part, outputs, *inputs)
-        return out
-
     def linear(
-        self, projections: list[Projection], inputs: Span, bias: bool = False, **options: Any
+        self, outputs: dict[str, Span], inputs: Span, bias: bool = False, **options: Any
     ) -> Linear:
-        """Several projections of one input as one product."""
-        biases = self.stack(projections, "bias") if bias else None
-        if inputs.part.start:  # the ranks' results are summed, and the first has the bias
-            biases = None
-        return Linear(pack(self.stack(projections, "weight", inputs)), biases, **options)
+        """Several projections of one input, by name, as one product."""
+        weights = (self.matrix(f"{name}.weight", rows, inputs) for name, rows in outputs.items())
+        biases = [self.take(f"{name}.bias", rows) for name, rows in outputs.items() if bias]
+        adds_bias = bias and not inputs.part.start  # of ranks whose results are summed, the first
+        return Linear(self.packed(*weights), torch.cat(biases) if adds_bias else None, **options)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from baton.engine.models.architecture import Architecture, Layer, Rope
-from baton.engine.models.layers import Attention, Mlp, SparseMlp
+from baton.engine.models.layers import Attention, LatentAttention, Mlp, SparseMlp
 from baton.engine.models.peers import joined, summed
 from baton.engine.models.rotary import rotary_table
 from baton.engine.models.scope import Scope
@@ -15,6 +16,7 @@ from baton.engine.models.sharding import Share
 from baton.engine.models.weights import Span, Weights
 from baton.kernels.attention import Attend, plan_attention
 from baton.kernels.batch import Batch
+from baton.kernels.cache import stored_width
 from baton.kernels.linear import linear, rms_norm
 from baton.kernels.weights import Heads, Linear, Norm, pack
 
@@ -28,7 +30,10 @@ class _Block:
         if model.output_norms:
             self._after_attention, before_mlp = before_mlp, norm("pre_feedforward_layernorm")
             self._after_mlp = norm("post_feedforward_layernorm")
-        self._attention = Attention(scope.at("self_attn"), norm("input_layernorm"), index)
+        attention = scope.at("self_attn"), norm("input_layernorm"), index
+        self._attention = (
+            LatentAttention(*attention, model.latent) if model.latent else Attention(*attention)
+        )
         self._mlp = (
             SparseMlp(scope.at("mlp"), before_mlp, layer.mixture)
             if layer.mixture
@@ -78,10 +83,15 @@ class Transformer:
             count = len(share.of(model.heads))
             self._heads[rope, window] = Heads(count, model.attention_scale, table, window)
 
-    def block_shape(self, block_size: int) -> tuple[int, ...]:
-        """One block of this rank's KV: [kv_head, layer, K|V, token, dim]."""
+    def empty_block(self, block_size: int, dtype: torch.dtype) -> Tensor:
+        """A cache of one block for this rank: [1, kv_head, layer, K|V, token, dim]."""
         model = self.architecture
-        return len(self.share.of(model.kv_heads)), len(model.layers), 2, block_size, model.head_dim
+        planes, width = 2, model.head_dim
+        if model.latent:
+            planes, width = 1, model.latent.kv_rank + model.head_dim
+        pages = len(self.share.of(model.kv_heads)), len(model.layers), planes
+        shape = 1, *pages, block_size, stored_width(width, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def forward(
         self, batch: Batch, cache: Tensor, block_table: Tensor, x: Tensor, *, brief: bool = False
@@ -92,7 +102,7 @@ class Transformer:
         """
         self._embed(batch.token_ids, x)
         attend = {
-            kind: plan_attention(batch, cache, block_table, heads)
+            kind: plan_attention(batch, cache, block_table, heads, self.dtype)
             for kind, heads in self._heads.items()
         }
         layers = self.architecture.layers
@@ -116,8 +126,6 @@ class Transformer:
         """A row for each of this rank's token ids: zeros for those that the checkpoint lacks."""
         model = self.architecture
         stored = range(model.vocab_size)[self._own_ids.start : self._own_ids.stop]
-        out = weights.empty(len(self._own_ids), model.hidden)
-        spans = Span(model.vocab_size, stored), Span.whole(model.hidden)
-        weights.fill(name, out[: len(stored)], *spans)
-        out[len(stored) :] = 0
-        return out
+        matrix = weights.take(name, Span(model.vocab_size, stored), Span.whole(model.hidden))
+        lacking = len(self._own_ids) - len(stored)
+        return F.pad(matrix, (0, 0, 0, lacking)) if lacking else matrix

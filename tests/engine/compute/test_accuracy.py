@@ -61,6 +61,8 @@ VARIANTS = {
     ),
     "unused window": ("qwen3", {"sliding_window": 21, "attention_bias": True}),
     "one kv head": ("mistral", {"num_key_value_heads": 1, "sliding_window": None}),
+    "halves rotated": ("deepseek_v3", AS_IN_MEMORY | {"rope_interleave": False, "n_group": 2}),
+    "ungrouped": ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 16}),
     "linear rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     "yarn options": (
         "qwen3",

@@ -20,7 +20,13 @@ MODERATE = {
     "vocab_size": 9001,
 }
 EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
-MODELS = {"qwen3": MODERATE, "qwen3_moe": MODERATE | EXPERTS}
+LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+MODELS = {
+    "qwen3": MODERATE,
+    "qwen3_moe": MODERATE | EXPERTS,
+    "gemma3_text": MODERATE | {"head_dim": 256, "num_hidden_layers": 3, "sliding_window": 300},
+    "deepseek_v3": MODERATE | LATENT | {"head_dim": 64, "num_key_value_heads": 8},
+}
 ON_GPU = {"device": "cuda", "dtype": "bfloat16"}
 
 
@@ -55,6 +61,27 @@ def test_logprobs_are_as_close_to_float32_as_those_of_transformers(family, tmp_p
             print(f"{family} {lengths}: {error:.4f}, transformers {allowed:.4f}")
             assert error <= 2 * allowed
     assert not compiled
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_fp8_loses_little_more_than_rounding_its_weights_and_kv_does(family, tmp_path):
+    folder = save_checkpoint(tmp_path, family, **MODELS[family] | {"moe_intermediate_size": 256})
+    small = {"max_sequences": 8, "step_tokens": 256}
+    fp8 = {"kv": {"blocks": 64, "dtype": "fp8"}, "scheduler": small}
+    computes = (
+        load(folder),
+        load(folder, engine={"quantization": "fp8"}, **fp8),
+        load(folder, engine=ON_GPU | {"quantization": "fp8"}, **fp8),
+    )
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    for length, chunk in ((100, 1), (400, 150)):  # a single token takes other kernels
+        outputs = [
+            generate(each, [random_prompt(length)], params, chunk=chunk) for each in computes
+        ]
+        exact, host, gpu = (torch.tensor([s.logprob for s in each.scores]) for (each,) in outputs)
+        error, allowed = ((each - exact).abs().mean() for each in (gpu, host))
+        print(f"{family} in chunks of {chunk}: {error:.4f}, on the CPU {allowed:.4f}")
+        assert error <= 2 * allowed
 
 
 def test_a_pool_that_does_not_fit_is_refused(tmp_path):

@@ -31,6 +31,8 @@ def edit_tensors(folder, changes):
         ({UP: None}, f"lacks the tensor {UP}"),
         ({UP: torch.zeros(64, 96)}, r"shape \[64, 96\], but its config implies \[96, 64\]"),
         ({UP: torch.zeros(96, 64, dtype=torch.int8)}, "torch.int8"),
+        ({UP: torch.zeros(96, 64, dtype=torch.float8_e4m3fn)}, "float8_e4m3fn"),
+        ({f"{UP}_scale_inv": torch.ones(1, 1)}, "needs it as torch.float8_e4m3fn"),
         ({"model.layers.0.self_attn.q_proj.bias": torch.zeros(64)}, "no place for.*q_proj.bias"),
     ],
 )
@@ -86,8 +88,10 @@ def test_fingerprints_agree_only_when_kv_can_be_exchanged(folder, tmp_path):
         load(folder, random_weights=True),
         load(folder, kv={"block_size": 32}),
         load(folder, engine={"dtype": "bfloat16"}),
+        load(folder, engine={"quantization": "fp8"}),
+        load(folder, kv={"dtype": "fp8"}),
     ]
-    assert len({own, *(other.fingerprint for other in others)}) == 5
+    assert len({own, *(other.fingerprint for other in others)}) == 7
 
 
 def test_the_region_is_the_pool(folder):
@@ -102,7 +106,7 @@ def test_random_weights_need_no_files_and_are_the_same_on_every_worker(tmp_path)
     params = SamplingParams(max_tokens=3, logprobs=2)
     first, second = (generate(load(folder, random_weights=True), [[7]], params) for _ in range(2))
     assert first == second
-    weights = RandomWeights(torch.device("cpu"), torch.float32)
+    weights = RandomWeights(torch.device("cpu"), torch.float32, quantize=False)
     square = [Span.whole(99)] * 2
     assert weights.take("model.norm.weight", Span.whole(4)).tolist() == [1] * 4
     assert weights.take("model.embed_tokens.weight", *square).std() == pytest.approx(1, rel=0.05)

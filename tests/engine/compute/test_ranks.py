@@ -20,6 +20,8 @@ MODELS = {
     "biases": ("llama", {"attention_bias": True, "mlp_bias": True}, {}),
     "one kv head": ("gemma3_text", {"num_key_value_heads": 1}, {}),
     "divided experts": ("granitemoe", {}, {}),
+    "whole experts": ("deepseek_v3", {}, {"expert_parallel": True}),
+    "fp8": ("mixtral", {"hidden_size": 256, "intermediate_size": 256}, {"quantization": "fp8"}),
 }
 
 
@@ -34,7 +36,7 @@ def keep_threads():
 def test_two_ranks_give_the_tokens_and_the_kv_of_one(model, tmp_path):
     family, config, engine = MODELS[model]
     folder = save_checkpoint(tmp_path, family, **config)
-    one = load(folder, kv={"blocks": 16})
+    one = load(folder, kv={"blocks": 16}, engine=engine)
     with closing(load(folder, ranks=2, kv={"blocks": 16}, engine=engine)) as two:
         assert two.fingerprint == one.fingerprint
         for _, kv in (*one.shards, *two.shards):

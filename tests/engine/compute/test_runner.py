@@ -88,9 +88,9 @@ def test_a_write_past_the_end_of_a_row_is_refused(compute):
         compute.runner.forward(StepPlan(token_writes=[write], segments=[Segment(0, 0, 1, 0)]))
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v3"])
 def test_the_padded_triton_path_gives_what_the_cpu_path_gives(family, tmp_path, monkeypatch):
-    folder = save_checkpoint(tmp_path, family, num_hidden_layers=2)
+    folder = save_checkpoint(tmp_path, family, num_hidden_layers=1, first_k_dense_replace=0)
     prompts = [random_prompt(length, length) for length in (3, 19)]
     params = SamplingParams(max_tokens=3, temperature=0.8, top_k=9, logprobs=1, prompt_logprobs=0)
     if not CUDA:  # the interpreter would take minutes

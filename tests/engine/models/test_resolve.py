@@ -60,6 +60,7 @@ except UserError as error:
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -151,7 +152,17 @@ def test_a_draft_must_share_the_tokenizer(original, folder):
     ],
 )
 def test_absent_and_older_keys_mean_what_they_mean_to_transformers(family, older_keys, tmp_path):
-    sizes = ("_size", "_dim", "_rank", "_heads", "_layers", "_experts", "_tok", "_embeddings")
+    sizes = (
+        "_size",
+        "_dim",
+        "_rank",
+        "_heads",
+        "_layers",
+        "_experts",
+        "_tok",
+        "_embeddings",
+        "_group",
+    )
     keys = checkpoints.SHAPE | checkpoints.FAMILIES[family]
     keys = {key: value for key, value in keys.items() if key.endswith(sizes)} | older_keys
     (tmp_path / "config.json").write_text(json.dumps(keys | {"model_type": family}))
