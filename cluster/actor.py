@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import importlib
-import ipaddress
 import logging
 import os
 import threading
@@ -12,12 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
+import psutil
 import ray
 from msgspec import Struct
 
 from baton.cluster import logs
 from baton.cluster.node import NodeFolder
 from baton.cluster.state import Deployment, Member, Phase, Roles
+from baton.engine.plan import Hardware
 from baton.protocol.errors import UserError
 from baton.protocol.messages import Load, Role, WorkerState
 from baton.protocol.settings import Settings
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BEAT_S = 0.5
+_LINGER_S = 0.75
 _METRICS_PORTS = 64  # more than a node has workers
 
 
@@ -35,6 +37,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     name: str
     roles: Roles
     settings: str  # as JSON
+    ranks: int
     gpu_share: float
     home: str | None  # the user's own, where Ray's is private: model and kernel caches live there
 
@@ -42,6 +45,7 @@ class Launch(Struct, frozen=True, kw_only=True):
 class Report(Struct, frozen=True, kw_only=True):
     member: Member
     load: Load | None
+    lone_step_s: float  # a step for one short stream
     version: str
     deployed: bool
     refused: bool  # it cannot load, for the reason in its note, which a person has to fix
@@ -68,6 +72,7 @@ class WorkerActor:
         self._roles = self._launch.roles
         self._phase, self._note = Phase.LOADING, "importing libraries"
         self._refused = False
+        self._lone_step_s = 0.0
         self._deployment: Deployment | None = None
         self._deployed, self._leaving = threading.Event(), threading.Event()
         self._lock = threading.Lock()  # keeps a role change from slipping past the end of loading
@@ -75,9 +80,10 @@ class WorkerActor:
         folder = self._settings.node.folder
         self._node = NodeFolder(Path(folder)) if folder else None
         self._prepare_process()
-        threading.Thread(target=self._live, name="lifecycle", daemon=True).start()
         if self._node:
+            self._node.lift_cordon_from_before(psutil.Process(os.getppid()).create_time())
             threading.Thread(target=self._watch, args=[self._node], daemon=True).start()
+        threading.Thread(target=self._live, name="lifecycle", daemon=True).start()
 
     def report(self) -> bytes:
         phase, worker, load = self._observe()
@@ -95,6 +101,7 @@ class WorkerActor:
         report = Report(
             member=member,
             load=load,
+            lone_step_s=self._lone_step_s,
             version=self._version,
             deployed=self._deployed.is_set(),
             refused=self._refused,
@@ -128,8 +135,6 @@ class WorkerActor:
                 os.dup2(output, stream)
         logs.configure(self._settings.logs, self._launch.name)
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-        if ipaddress.ip_address(self._host).is_loopback:
-            os.environ["UCX_NET_DEVICES"] = "lo"
         if self._settings.engine.device == "cpu":
             # Ray allows one thread for each claimed CPU, but CPU workers share all the cores. So an
             # idle OpenMP thread may spin across the gap between two operators, and no longer.
@@ -141,11 +146,7 @@ class WorkerActor:
             if not self._cordoned():
                 worker = self._load()
                 self._leaving.wait()
-                self._note = "moving its requests"
-                if not worker.drain(self._settings.health.drain_s):
-                    log.warning("Left with leases unsettled; their prompts will be computed again")
-                self._worker = None
-                worker.close()
+                self._leave(worker)
             self._note, self._phase = "", Phase.DRAINED
         except UserError as error:
             self._refused, self._note, self._phase = True, str(error), Phase.FAILED
@@ -165,9 +166,12 @@ class WorkerActor:
             host=self._host,
             secret=self._deployment.secret,
             name=self._launch.name,
+            ranks=self._launch.ranks,
             gpu_share=self._launch.gpu_share,
             progress=lambda text: setattr(self, "_note", text),
         )
+        hardware = msgspec.json.decode(worker.inspect().profile, type=Hardware)
+        self._lone_step_s = hardware.costs.seconds(1)
         if first_port := self._settings.node.metrics_port:
             self._serve_metrics(worker, first_port)
         if self._cordoned():  # its node's drain may be over, so it must never serve
@@ -176,6 +180,16 @@ class WorkerActor:
             worker.assume(self._roles)
             self._worker, self._note, self._phase = worker, "", Phase.READY
         return worker
+
+    def _leave(self, worker: "Worker") -> None:
+        self._note = "moving its requests"
+        settled = worker.drain(self._settings.health.drain_s)
+        time.sleep(_LINGER_S)  # the requests' new workers fetch their KV from this one's cache
+        self._worker = None
+        time.sleep(_LINGER_S)  # routers take it off their lists, and its peers drop it
+        if not (settled and worker.drain(_LINGER_S)):
+            log.warning("Leaving with leases unsettled. Their prompts will be computed again.")
+        worker.close()
 
     def _serve_metrics(self, worker: "Worker", first_port: int) -> None:
         for port in range(first_port, first_port + _METRICS_PORTS):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from baton.router.app import Router
 
 _INSPECT_S = 0.2  # for a worker that takes longer, its last beat is shown
+_PROFILE_S = 5
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -67,6 +68,10 @@ class Admin(admin_pb2_grpc.AdminServicer):
             return replace(desired, restart=tuple(member.name for member in roster.members))
 
         return await self._change(restart, context)
+
+    async def Profile(self, request: pb.ProfileRequest, context: _Context) -> pb.ProfileReply:
+        inspections = (await self._router.inspect(_PROFILE_S)).items()
+        return pb.ProfileReply(hardware={id: seen.profile for id, seen in inspections if seen})
 
     async def _change(
         self, edit: Callable[[Desired, Roster], Desired], context: _Context
@@ -130,7 +135,7 @@ def _rows(member: Member, load: Load | None) -> Iterator[pb.WorkerStatus]:
             device=member.device,
             note=member.note or ("its node is stopping" if member.cordoned else ""),
             outdated=member.outdated,
-            kv_blocks=asdict(load.blocks) if load else {},
+            kv_blocks=pb.KvBlocks(**asdict(load.blocks) if load else {}),
         )
         if load:
             row.leases = load.leases

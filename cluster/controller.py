@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from baton.cluster.autoscaler import Autoscaler
 from baton.cluster.fleet import Fleet
 from baton.cluster.layout import describe_shortfalls
-from baton.cluster.reconcile import Backoff, Drain, Kill, Start, decide, is_settled
+from baton.cluster.reconcile import Action, Backoff, Drain, Kill, Start, decide, is_settled
 from baton.cluster.state import Deployment, Desired, Member, Phase, Roster
 from baton.cluster.store import Snapshot, Store, StoreUnavailable
 from baton.protocol.model import ModelSpec
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _CALM_ROUND_S = 0.5
 _BUSY_ROUND_S = 0.1
+_ATTACH_S = 1.0  # for routers to reach a new worker, before the one that it replaces leaves
 _AT_REST = (Phase.PENDING, Phase.LOADING, Phase.READY)
 _CRASH_LOOP = 3  # failures in a row for each wanted worker, after which waiting is no answer
 
@@ -47,6 +48,8 @@ class Controller:
         self._failure, self._hopeless = "", False  # since the workers were last settled
         self._problem = ""
         self._serving: set[str] = set()
+        self._unplaced: set[str] = set()
+        self._joined_at = 0.0
         self._autoscaler = Autoscaler(settings.autoscale, settings.targets)
 
     def run(self, stop: threading.Event) -> None:
@@ -92,16 +95,18 @@ class Controller:
             secret = snapshot.roster.deployment.secret if snapshot.roster else secrets.token_hex(32)
             self._deployment = Deployment(self._spec.result(), secret)
 
-        self._fleet.observe()
+        self._fleet.observe(self._unplaced)
         capacity = self._fleet.capacity()
         members = self._fleet.members()
-        self._notice(members)
         desired = self._desired = self._store.change(lambda stored: stored or self._desired)
+        if snapshot.roster and snapshot.roster.revision != desired.revision:
+            self._failure, self._hopeless = "", False  # the change may be the cure
+        self._notice(members)
         lacking = self._fleet.layout.shortfalls(members, capacity)
         actions = decide(desired, members, self._fleet.layout, lacking)
         settled = is_settled(members, actions)
         for action in actions:
-            if isinstance(action, Start) and self._backoff.wait_s(time.monotonic()):
+            if self._must_wait(action):
                 continue
             if not self._lead():  # any call to Ray may have taken longer than the lease
                 return False
@@ -116,6 +121,7 @@ class Controller:
             self._failure, self._hopeless = "", False
         members = self._fleet.members()
         lacking = self._fleet.layout.shortfalls(members, capacity)
+        self._unplaced = set(lacking)
         leaving = any(m.name in desired.drain + desired.restart for m in members)
         # A replacement may be waiting for the slot of a worker that has yet to leave.
         short = bool(lacking) and not leaving and all(m.phase in _AT_REST for m in members)
@@ -134,6 +140,12 @@ class Controller:
             self._store.publish(roster)
         return settled or (short and all(m.phase is not Phase.LOADING for m in members))
 
+    def _must_wait(self, action: Action) -> bool:
+        now = time.monotonic()
+        if isinstance(action, Drain):
+            return now < self._joined_at + _ATTACH_S
+        return isinstance(action, Start) and self._backoff.wait_s(now) > 0
+
     def _own(self, snapshot: Snapshot) -> bool:
         return snapshot.roster is not None and snapshot.roster.controller == self._id
 
@@ -150,7 +162,9 @@ class Controller:
         for member in members:
             if member.phase is Phase.READY and member.name not in self._serving:
                 log.info("%s is ready for %s", member.id, " and ".join(member.roles))
-            elif member.phase in (Phase.FAILED, Phase.STALLED):
+                self._joined_at = time.monotonic()
+                self._serving.add(member.name)
+            elif member.phase in (Phase.FAILED, Phase.STALLED) and not member.cordoned:
                 self._backoff.fail(time.monotonic())
                 reason = member.note or "it makes no progress"
                 if member.name in self._serving:
@@ -160,12 +174,12 @@ class Controller:
                 else:
                     self._failure = f"A worker failed while loading: {reason}"
                     self._hopeless |= self._backoff.failures >= _CRASH_LOOP * len(members)
-        self._serving = {member.name for member in members if member.record}
+        self._serving &= {member.name for member in members}
 
     def _autoscale(self, desired: Desired) -> None:
         pools = desired.prefill, desired.decode
-        loads, queued = self._fleet.loads(), self._store.queued_tokens()
-        prefill, decode = self._autoscaler.advise(time.monotonic(), pools, loads, queued)
+        reading = self._fleet.reading(self._store.queued_tokens())
+        prefill, decode = self._autoscaler.advise(time.monotonic(), pools, reading)
         if (prefill, decode) != pools:
             log.info("Autoscaling to %d prefill and %d decode workers", prefill, decode)
             resized = replace(desired, prefill=prefill, decode=decode)

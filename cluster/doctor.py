@@ -10,7 +10,6 @@ from baton.cluster.checks import check_platform
 from baton.cluster.layout import Layout
 from baton.cluster.remote import Remote, Unreachable
 from baton.cluster.state import Desired
-from baton.engine.models.architecture import Architecture
 from baton.protocol.errors import UserError
 from baton.protocol.settings import Settings
 from baton.protocol.v1.admin_pb2 import ClusterStatus, WorkerStatus
@@ -104,19 +103,22 @@ def _examine_host(settings: Settings) -> Iterator[Finding]:
 
     gpus = torch.cuda.device_count()
     layout = Layout.choose(settings, gpus)
-    workers = layout.wanted(Desired(prefill=settings.prefill, decode=settings.decode)).total()
+    workers = list(
+        layout.wanted(Desired(prefill=settings.prefill, decode=settings.decode)).elements()
+    )
     if layout.device == "cuda":
-        if workers * layout.gpu_share > gpus:
-            raise UserError(f"{workers} workers need {workers * layout.gpu_share:g} GPU of {gpus}.")
+        if (claimed := sum(layout.claim(roles)["GPU"] for roles in workers)) > gpus:
+            raise UserError(f"The workers need {claimed:g} GPU, and this host has {gpus}.")
+        smallest = min(layout.claim(roles)["GPU"] for roles in workers)
         free_bytes, total_bytes = torch.cuda.mem_get_info()
         yield Verdict.OK, f"{gpus} x {torch.cuda.get_device_name()}, {_gb(free_bytes)} free."
-        room_bytes = min(free_bytes, total_bytes * settings.kv.gpu_memory_share) * layout.gpu_share
+        room_bytes = min(free_bytes, total_bytes * settings.kv.gpu_memory_share) * smallest
     else:
         free_bytes = psutil.virtual_memory().available
         if not gpus and Path("/dev/nvidiactl").exists():
             yield Verdict.WARN, "There is an NVIDIA driver, but this build of torch finds no GPU."
         yield Verdict.OK, f"Workers compute on the CPU, with {_gb(free_bytes)} of memory free."
-        room_bytes = free_bytes / workers
+        room_bytes = free_bytes / len(workers)
 
     spec = resolve_model(settings.model, random_weights=settings.random_weights)
     model = read_architecture(spec.folder(weights=False))
@@ -124,29 +126,21 @@ def _examine_host(settings: Settings) -> Iterator[Finding]:
     if dtype == "auto":
         dtype = "float32" if layout.device == "cpu" else model.dtype
     item_bytes = getattr(torch, dtype).itemsize
-    weight_bytes = count_parameters(model) * item_bytes
+    weight_type = "fp8" if settings.engine.quantization == "fp8" else dtype
+    weight_bytes = model.parameters() * (1 if weight_type == "fp8" else item_bytes)
+    if settings.kv.dtype == "fp8":
+        item_bytes = 1
     kv_bytes = room_bytes - weight_bytes
     if layout.device == "cpu":
         kv_bytes = min(kv_bytes, settings.kv.cpu_bytes)
     tokens = int(kv_bytes / (2 * len(model.layers) * model.kv_heads * model.head_dim * item_bytes))
-    fit = f"{spec.name} takes {_gb(weight_bytes)} in {dtype}, of {_gb(room_bytes)} for each worker"
+    fit = f"{spec.name} takes {_gb(weight_bytes)} in {weight_type}, of a worker's {_gb(room_bytes)}"
     if tokens <= 0:
         yield Verdict.FAIL, f"{fit}. Use fewer workers, a narrower engine.dtype or more memory."
     elif tokens < (settings.engine.context_len or spec.context_len):
         yield Verdict.WARN, f"{fit}. KV for about {tokens:,} tokens fits, less than one context."
     else:
         yield Verdict.OK, f"{fit}. KV for about {tokens:,} tokens fits."
-
-
-def count_parameters(model: Architecture) -> int:
-    """Matrices only."""
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    width = model.vocab_size * (1 if model.tied_embeddings else 2)
-    for layer in model.layers:
-        experts = layer.experts
-        mlp = experts.count * (3 * experts.width + 1) if experts else 3 * model.mlp_width
-        width += attention + mlp
-    return width * model.hidden
 
 
 def _gb(size_bytes: float) -> str:

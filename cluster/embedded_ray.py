@@ -30,7 +30,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 OFFLINE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 # Baton's requests never pass through Ray, so what watches tasks and objects has nothing to do.
-_SYSTEM_CONFIG = {
+_SYSTEM_CONFIG: dict[str, Any] = {
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
     "enable_metrics_collection": False,
@@ -94,8 +94,9 @@ def start_node(*, head: bool = True, **params: Any) -> str:
     ray_params = RayParams(
         resources={"TPU": 0} | params.pop("resources", {}),  # finding one queries cloud metadata
         object_store_memory=80 << 20,
+        dashboard_agent_listen_port=0,
         no_monitor=True,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         _system_config=_SYSTEM_CONFIG if head else {},
         **params,
     )
@@ -109,7 +110,8 @@ def keep(home: Path, **params: Any) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our descendants
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # `serve` gets it too, and has a drain to finish
     try:
-        print(start_node(temp_dir=str(home), **params), flush=True)
+        # Ray opens its own folder to all users, so that lies inside the private one.
+        print(start_node(temp_dir=str(home / "ray"), **params), flush=True)
         sys.stdin.read()
     except Exception as error:
         print(f"{type(error).__name__}: {' '.join(str(error).split())}", flush=True)

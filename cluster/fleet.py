@@ -7,7 +7,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,12 +19,13 @@ from msgspec.structs import replace
 from ray.exceptions import ActorUnavailableError, AuthenticationError, RayError
 
 from baton.cluster.actor import Launch, Report, WorkerActor, version
+from baton.cluster.autoscaler import Reading
 from baton.cluster.layout import Claim, Layout
 from baton.cluster.logs import wants_json
 from baton.cluster.reconcile import Action, Assume, Drain, Kill, Start
 from baton.cluster.state import Deployment, Member, Phase, Roles
 from baton.protocol.errors import UserError
-from baton.protocol.messages import Load
+from baton.protocol.messages import Role
 from baton.protocol.settings import Settings
 from baton.protocol.settings.worker import WorkerSettings
 
@@ -78,7 +79,7 @@ class Fleet:
         for name, member in members.items():
             with suppress(ValueError):  # it has just died
                 self._actors[name] = _Actor(ray.get_actor(name), member)
-        self.observe(_ADOPT_S)
+        self.observe(wait_s=_ADOPT_S)
         for actor in self._actors.values():
             if actor.report and actor.report.deployed:
                 with suppress(RayError):
@@ -86,7 +87,8 @@ class Fleet:
                     return msgspec.json.decode(answer, type=Deployment)
         return None
 
-    def observe(self, wait_s: float = _ANSWER_S) -> None:
+    def observe(self, unplaced: Collection[str] = (), wait_s: float = _ANSWER_S) -> None:
+        """`unplaced` names the workers that are known to have no process yet."""
         for actor in self._actors.values():
             actor.asked = actor.asked or actor.handle.report.remote()
         asked = [actor.asked for actor in self._actors.values()]
@@ -94,21 +96,23 @@ class Fleet:
         now = time.monotonic()
         round_s, self._observed_at = min(now - self._observed_at, _MAX_ROUND_S), now
         for actor in self._actors.values():
-            actor.silent_s += round_s
+            actor.silent_s = 0 if actor.member.name in unplaced else actor.silent_s + round_s
             if actor.asked in answered:
                 self._read(actor)
-            loading = actor.member.phase is Phase.LOADING
+            loading = actor.member.phase in (Phase.PENDING, Phase.LOADING)
             limit_s = self._health.frozen_loading_s if loading else self._health.frozen_s
-            if actor.member.phase is not Phase.PENDING and actor.silent_s > limit_s:
+            if actor.silent_s > limit_s:
                 note = f"it has not answered for {limit_s:g} s"
                 actor.member = replace(actor.member, phase=Phase.FAILED, note=note)
 
     def members(self) -> list[Member]:
         return [actor.member for actor in self._actors.values()]
 
-    def loads(self) -> list[Load]:
-        reports = [a.report for a in self._actors.values() if a.member.phase is Phase.READY]
-        return [report.load for report in reports if report and report.load]
+    def reading(self, queued_tokens: int) -> Reading:
+        actors = [actor for actor in self._actors.values() if actor.member.phase is Phase.READY]
+        reports = [actor.report for actor in actors if actor.report]
+        decoding = [r.lone_step_s for r in reports if Role.DECODE in r.member.roles]
+        return Reading([r.load for r in reports if r.load], queued_tokens, min(decoding, default=0))
 
     def refused(self, name: str) -> bool:
         report = self._actors[name].report
@@ -167,7 +171,8 @@ class Fleet:
             name=name,
             roles=roles,
             settings=self._worker_settings,
-            gpu_share=self.layout.gpu_share,
+            ranks=self.layout.ranks(roles),
+            gpu_share=self.layout.share(roles),
             home=self._home,
         )
         claim = self.layout.claim(roles)

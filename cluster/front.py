@@ -4,7 +4,11 @@ import asyncio
 import dataclasses
 import logging
 import secrets
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from baton.cluster.admin import Admin, describe
 from baton.cluster.store import Snapshot, Store, StoreUnavailable
@@ -34,7 +38,7 @@ async def await_roster(store: Store, *, current: bool) -> Snapshot:
         await asyncio.sleep(POLL_S / 4)
 
 
-class Front:
+class Front(Collector):
     def __init__(self, settings: Settings, store: Store, snapshot: Snapshot) -> None:
         from baton.router.app import Router
 
@@ -45,12 +49,25 @@ class Front:
         self.router: Router = Router(
             self._deployment.spec, settings, secret=self._deployment.secret
         )
+        self.router.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """The control plane's metrics, as this router sees it."""
+        status = self.status()
+        acting = "1 while a controller acts and the store answers"
+        yield GaugeMetricFamily("baton_controller_acting", acting, status.controller_alive)
+        outdated = len({row.id for row in status.workers if row.outdated})
+        yield GaugeMetricFamily("baton_outdated_workers", "Workers of an older version", outdated)
+        desired = GaugeMetricFamily("baton_desired_workers", "Wanted pool sizes", labels=["role"])
+        desired.add_metric(["prefill"], status.prefill)
+        desired.add_metric(["decode"], status.decode)
+        yield desired
 
     async def start(self) -> None:
         admin = Admin(self._store, self.router, lambda: self._snapshot)
 
         def add_services(server: Any) -> None:
-            admin_pb2_grpc.add_AdminServicer_to_server(admin, server)  # type: ignore[no-untyped-call]
+            admin_pb2_grpc.add_AdminServicer_to_server(admin, server)
 
         await self.router.start(add_services)
 

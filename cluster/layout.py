@@ -9,6 +9,7 @@ from typing import Literal, Self
 from baton.cluster.state import Desired, Member, Phase, Roles
 from baton.protocol.messages import Role
 from baton.protocol.settings import Settings
+from baton.protocol.settings.cluster import PlacementSettings
 
 Claim = dict[str, float]  # Ray resource -> amount
 
@@ -18,23 +19,20 @@ class Layout:
     device: Literal["cpu", "cuda"] = "cpu"
     paired: bool = False  # a prefill and a decode slot make one worker with both roles
     gpu_share: float = 1.0
-    extras: Mapping[Role, Claim] = field(default_factory=dict)
+    placement: PlacementSettings = field(default_factory=PlacementSettings)
 
     @classmethod
     def choose(cls, settings: Settings, gpus: float) -> Self:
         placement = settings.placement
-        extras = {
-            Role.PREFILL: placement.prefill_resources,
-            Role.DECODE: placement.decode_resources,
-        }
         if settings.engine.device == "cpu" or (settings.engine.device == "auto" and not gpus):
-            return cls("cpu", extras=extras)
-        if placement.gpu_share or gpus != 1 or settings.ray_address:
-            return cls("cuda", gpu_share=placement.gpu_share or 1.0, extras=extras)
+            return cls("cpu", placement=placement)
+        split = placement.prefill_ranks > 1 or placement.decode_ranks > 1
+        if placement.gpu_share or gpus != 1 or settings.ray_address or split:
+            return cls("cuda", gpu_share=placement.gpu_share or 1.0, placement=placement)
         if placement.share_gpu:
-            return cls("cuda", paired=True, extras=extras)
+            return cls("cuda", paired=True, placement=placement)
         share = math.floor(1000 / (settings.prefill + settings.decode)) / 1000
-        return cls("cuda", gpu_share=share, extras=extras)
+        return cls("cuda", gpu_share=share, placement=placement)
 
     def wanted(self, desired: Desired) -> Counter[Roles]:
         pairs = min(desired.prefill, desired.decode) if self.paired else 0
@@ -45,11 +43,20 @@ class Layout:
         }
         return +Counter(counts)
 
+    def ranks(self, roles: Roles) -> int:
+        return self.placement.decode_ranks if Role.DECODE in roles else self.placement.prefill_ranks
+
+    def share(self, roles: Roles) -> float:
+        """Of each of its GPUs. Ray hands out several only whole."""
+        return self.gpu_share if self.ranks(roles) == 1 else 1.0
+
     def claim(self, roles: Roles) -> Claim:
-        claim = {"GPU": self.gpu_share} if self.device == "cuda" else {"CPU": 1.0}
-        for role in roles:
-            claim |= self.extras.get(role, {})
-        return claim
+        ranks, placement = self.ranks(roles), self.placement
+        claim = (
+            {"GPU": ranks * self.share(roles)} if self.device == "cuda" else {"CPU": float(ranks)}
+        )
+        claim |= placement.prefill_resources if Role.PREFILL in roles else {}
+        return claim | (placement.decode_resources if Role.DECODE in roles else {})
 
     def shortfalls(self, members: Iterable[Member], capacity: Claim) -> dict[str, Claim]:
         """For each pending worker that finds no room, what it needs and cannot get."""

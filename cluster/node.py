@@ -5,6 +5,7 @@ on the node later, that it is about to stop.
 """
 
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from baton.protocol.errors import UserError
@@ -35,6 +36,12 @@ class NodeFolder:
         self._write("cordon", str(time.time() + handover_s))
         while {"ready", "draining"} & set(self._phases()):
             time.sleep(_POLL_S)
+
+    def lift_cordon_from_before(self, node_started_at: float) -> None:
+        """A pod's folder outlasts a restart of its container, which is a new Ray node."""
+        with suppress(FileNotFoundError):
+            if (self._path / "cordon").stat().st_mtime < node_started_at:
+                (self._path / "cordon").unlink()
 
     def handover_left_s(self) -> float | None:
         """How long workers may still serve. None if the node is not cordoned."""

@@ -16,11 +16,12 @@ _TIMEOUT_S = 2
 
 
 class RedisBackend:
-    def __init__(self, url: str, cluster_name: str) -> None:
+    def __init__(self, url: str, cluster_name: str, password: str | None = None) -> None:
         self._prefix = f"baton:{{{cluster_name}}}:"
         try:
             self._redis = redis.Redis.from_url(
                 url,
+                password=password,
                 socket_timeout=_TIMEOUT_S,
                 socket_connect_timeout=_TIMEOUT_S,
                 retry=Retry(NoBackoff(), 1),  # once, for a connection from before a restart
@@ -43,7 +44,8 @@ class RedisBackend:
                     return False
                 transaction.multi()
                 ttl_ms = math.ceil(ttl_s * 1000) if ttl_s else None
-                transaction.set(self._prefix + key, value, px=ttl_ms).execute()
+                transaction.set(self._prefix + key, value, px=ttl_ms)
+                transaction.execute()
             except redis.WatchError:
                 return False
             return True
@@ -54,6 +56,8 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except redis.AuthenticationError:
-        raise StoreUnavailable("Redis refused the user name or password in redis_url.") from None
+        raise StoreUnavailable(
+            "Redis refused the password (redis_url or redis_password)."
+        ) from None
     except redis.RedisError as error:
         raise StoreUnavailable(f"Redis is unavailable: {error}") from None

@@ -3,9 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -16,6 +16,8 @@ from baton.protocol.errors import UserError
 from baton.protocol.v1 import admin_pb2 as pb
 from baton.protocol.v1.admin_pb2_grpc import AdminStub
 from baton.protocol.v1.inference_pb2 import Timing
+
+_Reply = TypeVar("_Reply")
 
 _CALL_S = 10
 _POLL_S = 0.1
@@ -38,7 +40,7 @@ class Remote:
     ) -> None:
         self._api_key = environment.get("BATON_API_KEY")
         self._connection = Connection(address, environment.get("BATON_ADMIN_KEY"), ca_file or False)
-        self._admin = AdminStub(self._connection.channel())  # type: ignore[no-untyped-call]
+        self._admin = AdminStub(self._connection.channel())
 
     def client(self) -> Client:
         return Client(self._connection.address, api_key=self._api_key, tls=self._connection.tls)
@@ -56,6 +58,9 @@ class Remote:
 
     def status(self) -> pb.ClusterStatus:
         return self._call(self._admin.Status, pb.StatusRequest())
+
+    def hardware(self) -> dict[str, str]:
+        return dict(self._call(self._admin.Profile, pb.ProfileRequest()).hardware)
 
     def show_status(self, *, as_json: bool, watch: bool) -> None:
         if as_json:
@@ -113,12 +118,10 @@ class Remote:
         else:
             print(f"{goal}. {status.problem}".strip())
 
-    def _call(self, method: Any, request: object) -> pb.ClusterStatus:
+    def _call(self, method: Callable[..., _Reply], request: object) -> _Reply:
         try:
             with self._connection.errors():
-                status: pb.ClusterStatus = method(
-                    request, timeout=_CALL_S, metadata=self._connection.metadata
-                )
+                return method(request, timeout=_CALL_S, metadata=self._connection.metadata)
         except CallError as error:
             if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise Unreachable(
@@ -126,4 +129,3 @@ class Remote:
                     "--address is its gRPC port, and that --ca-file is given if it uses TLS."
                 ) from None
             raise
-        return status

@@ -127,7 +127,8 @@ class Server:
         if not settings.ray_address:
             embedded = EmbeddedRay()
             self._cleanup.callback(embedded.close)
-            node = settings.node.model_copy(update={"log_path": _relay_output(embedded.home)})
+            output = _relay_output(embedded.home, logs.wants_json(settings.logs))
+            node = settings.node.model_copy(update={"log_path": output})
             settings = settings.model_copy(update={"node": node})
         # Ray's handler would answer SIGTERM with a stack dump.
         os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
@@ -163,8 +164,8 @@ class Server:
         controller = Controller(settings, self._store, fleet, spec)
         try:
             controller.run(stop)
-            # Where both Ray and the store outlive this process, the next controller adopts them.
-            if embedded or not settings.redis_url:
+            # An embedded Ray takes its workers along. With Redis, a later controller adopts them.
+            if not embedded and not settings.redis_url:
                 controller.dismiss_workers()
         finally:
             with suppress(StoreUnavailable):
@@ -177,7 +178,9 @@ def _open_store(settings: Settings) -> Store:
         return Store(EmbeddedBackend())
     from baton.cluster.redis_backend import RedisBackend
 
-    return Store(RedisBackend(settings.redis_url.get_secret_value(), settings.cluster_name))
+    url = settings.redis_url.get_secret_value()
+    password = settings.redis_password.get_secret_value() if settings.redis_password else None
+    return Store(RedisBackend(url, settings.cluster_name, password))
 
 
 def _with_given_pools(stored: Desired | None, settings: Settings) -> Desired:
@@ -190,8 +193,11 @@ def _with_given_pools(stored: Desired | None, settings: Settings) -> Desired:
 
 def _resolve(settings: Settings) -> ModelSpec:
     from baton.engine.models.resolve import resolve_draft, resolve_model
+    from baton.engine.models.sharding import check_ranks
 
     spec = resolve_model(settings.model, random_weights=settings.random_weights)
+    for ranks in (settings.placement.prefill_ranks, settings.placement.decode_ranks):
+        check_ranks(spec, ranks, expert_parallel=settings.engine.expert_parallel)
     if settings.speculation.method == "draft":
         resolve_draft(str(settings.speculation.draft_model), spec)
     return spec
@@ -221,7 +227,7 @@ def _demonstrate(remote: Remote, prompt: str) -> None:
     print("Still serving. Ctrl-C stops it.", flush=True)
 
 
-def _relay_output(folder: Path) -> str:
+def _relay_output(folder: Path, as_json: bool) -> str:
     """A path for workers to write to. Their lines come out on this process's stderr."""
     path = folder / "output"
     os.mkfifo(path)
@@ -229,6 +235,9 @@ def _relay_output(folder: Path) -> str:
 
     def relay() -> None:
         for line in lines:
+            if as_json and not line.startswith("{"):  # from a native library
+                log.warning("%s", line.rstrip(), extra={"source": "worker"})
+                continue
             with suppress(OSError):  # a closed stderr must not leave workers stuck on a full pipe
                 sys.stderr.write(line)
 

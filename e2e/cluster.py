@@ -20,6 +20,7 @@ from baton.cluster.remote import Remote, status_json
 
 CLUSTERCTL = [sys.executable, "-m", "baton.cluster"]
 FORCED_HANDOFF = {"routing.disaggregate": "always", "placement.share_gpu": False}
+TINY = FORCED_HANDOFF | {"engine.cpu_threads": 1}  # a tiny model gains nothing from more
 START_S = 240
 
 running = []  # clusters whose blocks and leases are checked after each test
@@ -90,6 +91,11 @@ class Process:
 
     def log(self):
         return Path(self._output.name).read_text(errors="replace")
+
+    def events(self):
+        """Its whole log lines so far, parsed."""
+        lines = self.log().split("\n")[:-1]
+        return [json.loads(line) for line in lines if line.startswith('{"time"')]
 
     def processes(self):
         """It and all its descendants."""

@@ -17,7 +17,7 @@ def checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_cluster(checkpoint):
     """One prefill and one decode worker with the hand-off forced, for tests that change neither."""
-    with harness.Cluster(checkpoint(), harness.FORCED_HANDOFF) as cluster:
+    with harness.Cluster(checkpoint(), harness.TINY) as cluster:
         yield cluster
 
 

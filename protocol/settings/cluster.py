@@ -13,14 +13,18 @@ _PoolSize = Annotated[int, Field(ge=0, le=MAX_POOL_SIZE)]
 
 class PlacementSettings(Section):
     share_gpu: bool = True
-    """On the embedded Ray's single GPU, run both roles in one worker with one copy of the weights."""
+    """On the embedded Ray's single GPU, run both roles in one worker, on one copy of the model."""
     gpu_share: Annotated[float, Field(ge=0.01, le=1)] | None = None
     """The part of a GPU that each worker takes. By default all of it, or with `share_gpu=false` an
     equal part of the embedded Ray's single GPU."""
+    prefill_ranks: Annotated[int, Field(ge=1, le=64)] = 1
+    """The GPUs (or CPU processes) of one node that a prefill worker splits the model over."""
+    decode_ranks: Annotated[int, Field(ge=1, le=64)] = 1
+    """The same for a decode worker."""
     prefill_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
     """Custom Ray resources that a prefill worker claims, which tie the pool to certain nodes."""
     decode_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
-    """The same for a decode worker. Workers change role in place only if the two are equal."""
+    """The same for a decode worker. Roles change in place only with equal ranks and resources."""
 
 
 class HealthSettings(Section):
@@ -48,7 +52,9 @@ class AutoscaleSettings(Section):
     """The most workers in both pools together. At this budget, workers change role."""
     window_s: PositiveFloat = 10
     """Load is averaged over this long, and the pools change at most this often."""
-    shrink_after_s: PositiveFloat = 60
+    lead_s: Annotated[float, Field(ge=0)] = 40
+    """A rising load is provided for this far ahead. Allow for a new worker to start and load."""
+    shrink_after_s: PositiveFloat = 30
     """A pool shrinks only to the most that it has needed in this long."""
 
     @model_validator(mode="after")
@@ -92,6 +98,9 @@ class ClusterSettings(Section):
     """The `host:port` of a Ray cluster that this host is a node of. By default Ray is embedded."""
     redis_url: SecretStr | None = None
     """The `redis://` or `rediss://` URL of the store. By default it is embedded."""
+    redis_password: SecretStr | None = None
+    """For a `redis_url` that holds none. Any characters will do, and `ps` does not show it when it
+    comes from the environment."""
     cluster_name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")] = "baton"
     """Keeps clusters apart that share a Ray or a Redis."""
     placement: PlacementSettings = PlacementSettings()

@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/protocol/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"k\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x11resume_autoscaler\x18\x03 \x01(\x08\x42\n\n\x08_prefillB\t\n\x07_decode\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x10\n\x0eRestartRequest\"\xef\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07prefill\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\r\x12\x12\n\nautoscaler\x18\x04 \x01(\t\x12\x18\n\x10\x63ontroller_alive\x18\x05 \x01(\x08\x12\x14\n\x0c\x61\x63knowledged\x18\x06 \x01(\x08\x12\x0f\n\x07settled\x18\x07 \x01(\x08\x12\x0f\n\x07problem\x18\x08 \x01(\t\x12\r\n\x05stuck\x18\t \x01(\x08\x12\'\n\x07workers\x18\n \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x10\n\x08revision\x18\x0b \x01(\r\"\xc6\x02\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12%\n\tkv_blocks\x18\x07 \x01(\x0b\x32\x12.baton.v1.KvBlocks\x12\x10\n\x08requests\x18\x08 \x01(\r\x12\x0c\n\x04note\x18\t \x01(\t\x12\x10\n\x08outdated\x18\n \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\x43\n\x10link_bytes_per_s\x18\x0c \x03(\x0b\x32).baton.v1.WorkerStatus.LinkBytesPerSEntry\x1a\x34\n\x12LinkBytesPerSEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"W\n\x08KvBlocks\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\x12\x0e\n\x06leased\x18\x05 \x01(\r2\xf5\x01\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.ClusterStatus\x12<\n\x07Restart\x12\x18.baton.v1.RestartRequest\x1a\x17.baton.v1.ClusterStatusb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x62\x61ton/protocol/v1/admin.proto\x12\x08\x62\x61ton.v1\"\x0f\n\rStatusRequest\"k\n\x0cScaleRequest\x12\x14\n\x07prefill\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x06\x64\x65\x63ode\x18\x02 \x01(\rH\x01\x88\x01\x01\x12\x19\n\x11resume_autoscaler\x18\x03 \x01(\x08\x42\n\n\x08_prefillB\t\n\x07_decode\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x10\n\x0eRestartRequest\"\x10\n\x0eProfileRequest\"w\n\x0cProfileReply\x12\x36\n\x08hardware\x18\x01 \x03(\x0b\x32$.baton.v1.ProfileReply.HardwareEntry\x1a/\n\rHardwareEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xef\x01\n\rClusterStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07prefill\x18\x02 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x03 \x01(\r\x12\x12\n\nautoscaler\x18\x04 \x01(\t\x12\x18\n\x10\x63ontroller_alive\x18\x05 \x01(\x08\x12\x14\n\x0c\x61\x63knowledged\x18\x06 \x01(\x08\x12\x0f\n\x07settled\x18\x07 \x01(\x08\x12\x0f\n\x07problem\x18\x08 \x01(\t\x12\r\n\x05stuck\x18\t \x01(\x08\x12\'\n\x07workers\x18\n \x03(\x0b\x32\x16.baton.v1.WorkerStatus\x12\x10\n\x08revision\x18\x0b \x01(\r\"\xc6\x02\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x0c\n\x04node\x18\x05 \x01(\t\x12\x0e\n\x06leases\x18\x06 \x01(\r\x12%\n\tkv_blocks\x18\x07 \x01(\x0b\x32\x12.baton.v1.KvBlocks\x12\x10\n\x08requests\x18\x08 \x01(\r\x12\x0c\n\x04note\x18\t \x01(\t\x12\x10\n\x08outdated\x18\n \x01(\x08\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12\x43\n\x10link_bytes_per_s\x18\x0c \x03(\x0b\x32).baton.v1.WorkerStatus.LinkBytesPerSEntry\x1a\x34\n\x12LinkBytesPerSEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"W\n\x08KvBlocks\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\x12\x0e\n\x06leased\x18\x05 \x01(\r2\xb2\x02\n\x05\x41\x64min\x12:\n\x06Status\x12\x17.baton.v1.StatusRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05Scale\x12\x16.baton.v1.ScaleRequest\x1a\x17.baton.v1.ClusterStatus\x12\x38\n\x05\x44rain\x12\x16.baton.v1.DrainRequest\x1a\x17.baton.v1.ClusterStatus\x12<\n\x07Restart\x12\x18.baton.v1.RestartRequest\x1a\x17.baton.v1.ClusterStatus\x12;\n\x07Profile\x12\x18.baton.v1.ProfileRequest\x1a\x16.baton.v1.ProfileReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'baton.protocol.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PROFILEREPLY_HARDWAREENTRY']._loaded_options = None
+  _globals['_PROFILEREPLY_HARDWAREENTRY']._serialized_options = b'8\001'
   _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._loaded_options = None
   _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._serialized_options = b'8\001'
   _globals['_STATUSREQUEST']._serialized_start=43
@@ -41,14 +43,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DRAINREQUEST']._serialized_end=199
   _globals['_RESTARTREQUEST']._serialized_start=201
   _globals['_RESTARTREQUEST']._serialized_end=217
-  _globals['_CLUSTERSTATUS']._serialized_start=220
-  _globals['_CLUSTERSTATUS']._serialized_end=459
-  _globals['_WORKERSTATUS']._serialized_start=462
-  _globals['_WORKERSTATUS']._serialized_end=788
-  _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._serialized_start=736
-  _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._serialized_end=788
-  _globals['_KVBLOCKS']._serialized_start=790
-  _globals['_KVBLOCKS']._serialized_end=877
-  _globals['_ADMIN']._serialized_start=880
-  _globals['_ADMIN']._serialized_end=1125
+  _globals['_PROFILEREQUEST']._serialized_start=219
+  _globals['_PROFILEREQUEST']._serialized_end=235
+  _globals['_PROFILEREPLY']._serialized_start=237
+  _globals['_PROFILEREPLY']._serialized_end=356
+  _globals['_PROFILEREPLY_HARDWAREENTRY']._serialized_start=309
+  _globals['_PROFILEREPLY_HARDWAREENTRY']._serialized_end=356
+  _globals['_CLUSTERSTATUS']._serialized_start=359
+  _globals['_CLUSTERSTATUS']._serialized_end=598
+  _globals['_WORKERSTATUS']._serialized_start=601
+  _globals['_WORKERSTATUS']._serialized_end=927
+  _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._serialized_start=875
+  _globals['_WORKERSTATUS_LINKBYTESPERSENTRY']._serialized_end=927
+  _globals['_KVBLOCKS']._serialized_start=929
+  _globals['_KVBLOCKS']._serialized_end=1016
+  _globals['_ADMIN']._serialized_start=1019
+  _globals['_ADMIN']._serialized_end=1325
 # @@protoc_insertion_point(module_scope)

@@ -56,6 +56,11 @@ class AdminStub(object):
                 request_serializer=baton_dot_protocol_dot_v1_dot_admin__pb2.RestartRequest.SerializeToString,
                 response_deserializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_unary(
+                '/baton.v1.Admin/Profile',
+                request_serializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileReply.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -90,6 +95,13 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Each worker's size and measured speed, for capacity planning.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +124,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Restart,
                     request_deserializer=baton_dot_protocol_dot_v1_dot_admin__pb2.RestartRequest.FromString,
                     response_serializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ClusterStatus.SerializeToString,
+            ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileRequest.FromString,
+                    response_serializer=baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -224,6 +241,33 @@ class Admin(object):
             '/baton.v1.Admin/Restart',
             baton_dot_protocol_dot_v1_dot_admin__pb2.RestartRequest.SerializeToString,
             baton_dot_protocol_dot_v1_dot_admin__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/baton.v1.Admin/Profile',
+            baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+            baton_dot_protocol_dot_v1_dot_admin__pb2.ProfileReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from baton.cluster.reconcile import Assume, Backoff, Drain, Kill, Start, decide,
 from baton.cluster.state import Desired, Member, Phase
 from baton.protocol.messages import Role
 from baton.protocol.settings import Settings
+from baton.protocol.settings.cluster import PlacementSettings
 
 P, D, BOTH = (Role.PREFILL,), (Role.DECODE,), (Role.PREFILL, Role.DECODE)
 CPU, GPU = Layout(), Layout("cuda")
@@ -32,8 +34,9 @@ def test_a_worker_changes_role_when_one_pool_grows_as_the_other_shrinks():
     assert decide(Desired(prefill=1, decode=2), members, GPU) == [Assume("p2", D)]
 
 
-def test_a_role_with_other_hardware_gets_a_new_worker():
-    layout = Layout("cuda", extras={Role.PREFILL: {"big": 1}})
+@pytest.mark.parametrize("placement", [{"prefill_resources": {"big": 1}}, {"decode_ranks": 2}])
+def test_a_role_with_other_hardware_gets_a_new_worker(placement):
+    layout = Layout("cuda", placement=PlacementSettings(**placement))
     members = [*PAIR, member("p2", P)]
     assert decide(Desired(prefill=1, decode=2), members, layout) == [Start(D), Drain("p2")]
 
@@ -70,7 +73,7 @@ def test_a_single_gpu_holds_one_worker_with_both_roles_or_two_halves():
 
 
 def test_a_shortfall_names_what_is_missing():
-    layout = Layout("cuda", extras={Role.DECODE: {"h200": 1}})
+    layout = Layout("cuda", placement=PlacementSettings(decode_resources={"h200": 1}))
     members = [member("d", D, Phase.PENDING), member("p2", P, Phase.PENDING), member("p", P)]
     lacking = layout.shortfalls(members, {"GPU": 2})
     assert lacking == {"d": {"h200": 1}}

@@ -121,7 +121,7 @@ def test_redis_faults_are_explained_without_the_password_and_pass():
     with RedisServer() as redis:
         with pytest.raises(StoreUnavailable, match="password"):
             Store(RedisBackend(redis.url.replace("hush-hush", "wrong"), "c")).snapshot()
-        store = Store(RedisBackend(redis.url, "c"))
+        store = Store(RedisBackend(redis.url.replace(":hush-hush@", ""), "c", "hush-hush"))
         assert store.lead("a", 60)
         redis.kill()
         for call in (store.snapshot, lambda: store.lead("a", 60)):
