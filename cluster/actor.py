@@ -159,6 +159,7 @@ class WorkerActor:
         self._note = "waiting for the model"
         self._deployed.wait()
         assert self._deployment is not None
+        log.info("Loading %s", self._deployment.spec.name)
         worker = build(
             self._deployment.spec,
             self._settings,
@@ -174,6 +175,7 @@ class WorkerActor:
         self._lone_step_s = hardware.costs.seconds(1)
         if first_port := self._settings.node.metrics_port:
             self._serve_metrics(worker, first_port)
+        log.info("Serving %s, with %d KV blocks", " and ".join(self._roles), hardware.blocks)
         if self._cordoned():  # its node's drain may be over, so it must never serve
             self._leaving.set()
         with self._lock:
@@ -182,6 +184,7 @@ class WorkerActor:
         return worker
 
     def _leave(self, worker: "Worker") -> None:
+        log.info("Draining")
         self._note = "moving its requests"
         settled = worker.drain(self._settings.health.drain_s)
         time.sleep(_LINGER_S)  # the requests' new workers fetch their KV from this one's cache

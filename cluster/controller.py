@@ -161,7 +161,7 @@ class Controller:
     def _notice(self, members: list[Member]) -> None:
         for member in members:
             if member.phase is Phase.READY and member.name not in self._serving:
-                log.info("%s is ready for %s", member.id, " and ".join(member.roles))
+                log.info("%s has joined", member.id)
                 self._joined_at = time.monotonic()
                 self._serving.add(member.name)
             elif member.phase in (Phase.FAILED, Phase.STALLED) and not member.cordoned:

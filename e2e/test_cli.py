@@ -40,6 +40,11 @@ def test_a_busy_port_is_named_before_the_model_is_looked_at(flag):
         assert_one_message(serve("--model", "/absent", flag, port), str(port), flag)
 
 
+def test_serve_says_what_ray_lacks_for_a_worker(checkpoint):
+    lacking = ["--prefill", 0, "--set", "placement.decode_resources={h200: 1}"]
+    assert_one_message(serve("--model", checkpoint(), *lacking), "1 worker needs 1 more h200")
+
+
 def test_absent_servers_are_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
