@@ -109,13 +109,15 @@ def router_process(folder, record, ports):
     uvloop.run(serve(folder, record, ports))
 
 
-async def http_client(port, requests, fields):
-    """A bare socket: a real client library would use more CPU than the router does."""
+def http_request(fields):
     path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
     body = json.dumps({"stream": True} | fields)
-    request = (
-        f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-    )
+    return f"POST {path} HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+
+
+async def http_client(port, requests, fields):
+    """A bare socket: a real client library would use more CPU than the router does."""
+    request = http_request(fields)
     ending = b"[DONE]\n\n\r\n0\r\n\r\n" if fields.get("stream", True) else b"}}}"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     waits = []
@@ -144,6 +146,32 @@ async def grpc_client(port, requests, fields):
     return waits
 
 
+async def measure_refusals(worker, port, capacity=50, seconds=5):
+    """Offer ten times the requests a second that the worker finishes, each on a new connection."""
+    request, refusals, served = http_request({"prompt": ids(1024), "max_tokens": 1}), [], []
+    worker.step_s, worker.step_jobs = 1 / capacity, 1
+
+    async def one():
+        began = time.perf_counter()
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(request)
+        status = (await reader.readline()).split()[1]
+        {b"429": refusals, b"200": served}[status].append(time.perf_counter() - began)
+        writer.close()
+
+    async with asyncio.TaskGroup() as tasks:
+        start = time.perf_counter()
+        for i in range(10 * capacity * seconds):
+            await asyncio.sleep(start + i / (10 * capacity) - time.perf_counter())
+            tasks.create_task(one())
+    worker.step_jobs = None
+    cuts = statistics.quantiles(refusals, n=100)
+    print(
+        f"overload: {len(served)} served, {len(refusals)} refused in {cuts[49] * 1e3:.1f} ms "
+        f"(p99 {cuts[98] * 1e3:.1f}, worst {max(refusals) * 1e3:.1f})"
+    )
+
+
 async def measure_fronts(names, folder):
     # Tokens vary as a model's would, so the router meets a whole vocabulary.
     random = Random(0)
@@ -159,6 +187,9 @@ async def measure_fronts(names, folder):
         http_port, grpc_port = await asyncio.to_thread(ports.get, timeout=120)
         process = psutil.Process(child.pid)
         for name in names:
+            if name == "overload":
+                await measure_refusals(worker, http_port)
+                continue
             front, clients, requests, fields = CASES[name]
             client, port = (http_client, http_port) if front == "http" else (grpc_client, grpc_port)
             # Steps no quicker than the router, or tokens would pile up and share their writes.
@@ -204,10 +235,11 @@ def measure_placement(workers=1000, requests=2000):
 
 
 def main():
-    names = sys.argv[1:] or [*CASES, "placement"]
-    if unknown := {*names} - {*CASES, "placement"}:
-        sys.exit(f"no case {min(unknown)}; choose from placement, {', '.join(CASES)}")
-    if fronts := [name for name in names if name in CASES]:
+    known = [*CASES, "overload", "placement"]
+    names = sys.argv[1:] or known
+    if unknown := {*names} - {*known}:
+        sys.exit(f"no case {min(unknown)}; choose from {', '.join(known)}")
+    if fronts := [name for name in names if name != "placement"]:
         with tempfile.TemporaryDirectory() as folder:
             uvloop.run(measure_fronts(fronts, folder))
     if "placement" in names:

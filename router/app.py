@@ -4,13 +4,12 @@ import asyncio
 import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import count
 from typing import Any
 
 import grpc
-import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import generate_latest
@@ -24,7 +23,8 @@ from baton.router.access import check_access
 from baton.router.dispatch import TICK_S
 from baton.router.grpc_front import AdminGuard, GrpcFront
 from baton.router.http_front import HttpFront
-from baton.router.listening import BACKLOG, listen, tls_context
+from baton.router.http_server import HttpServer
+from baton.router.listening import listen, tls_context
 from baton.router.metrics import merge
 from baton.router.service import Service
 
@@ -33,14 +33,7 @@ _log = logging.getLogger(__name__)
 _INFERENCE, _ADMIN = "baton.v1.Inference", "baton.v1.Admin"
 _SCRAPE_S = 2.0
 _TICKS_PER_S = round(1 / TICK_S)
-_IDLE_CONNECTION_S = 75  # longer than clients keep theirs, so they never send on a closing one
 _GRACE_S = 1
-
-
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # signals belong to whoever runs the router
 
 
 class _Health(health.aio.HealthServicer):  # type: ignore[misc]
@@ -65,9 +58,9 @@ class Router:
         self._service = Service(spec, settings, secret)
         self._health = _Health(self._service)
         self.registry = self._service.metrics.registry
-        self.http_port, self.grpc_port = settings.http_port, settings.grpc_port  # 0 until bound
+        self.http_port, self.grpc_port = settings.http_port, settings.grpc_port
         self._grpc: grpc.aio.Server | None = None
-        self._http: _HttpServer | None = None
+        self._http: HttpServer | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     @property
@@ -90,27 +83,13 @@ class Router:
         except BaseException:
             listener.close()
             raise
-        config = uvicorn.Config(
-            HttpFront(self._service, self._access, self._metrics_page),
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            interface="asgi3",
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=BACKLOG,
-            timeout_keep_alive=_IDLE_CONNECTION_S,
-            timeout_graceful_shutdown=_GRACE_S,
-        )
-        config.load()
-        config.ssl = tls_context(self._settings.access)
-        self._http = _HttpServer(config)
+        front = HttpFront(self._service, self._access, self._metrics_page)
+        self._http = HttpServer(front, tls_context(self._settings.access), _GRACE_S)
         self._tasks = [
             asyncio.create_task(job) for job in (self._http.serve([listener]), self._tick())
         ]
+        while not self._http.started and not self._tasks[0].done():
+            await asyncio.sleep(0.001)
         # A full collection over all that the imports made would pause every stream, as would a
         # thread that keeps the GIL for the default 5 ms.
         gc.freeze()
@@ -133,16 +112,28 @@ class Router:
         return dict(zip(links, found, strict=True))
 
     async def drain(self, timeout_s: float) -> None:
-        """Turn new requests away and let the open ones finish."""
+        """Take no more connections, and serve those that are open until their clients have left.
+
+        A load balancer steers only new connections, so refusing a request here would lose it.
+        """
         self._service.draining = True
+        if self._http is None or self._grpc is None:
+            return
+        await self._health.refresh()
+        for listening in self._http.servers:
+            listening.close()
+        self._tasks.append(asyncio.create_task(self._grpc.stop(timeout_s + _GRACE_S)))
+        http, quiet_s = self._http.server_state, 0.0
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while self._service.open_requests:
-                    await asyncio.sleep(TICK_S / 2)
+                while True:
+                    await asyncio.sleep(TICK_S)
+                    quiet_s = 0 if self._service.open_requests or http.tasks else quiet_s + TICK_S
+                    if quiet_s > (_GRACE_S if http.connections else 0):
+                        return
 
     async def close(self) -> None:
-        self._service.draining = True
-        self._service.fail_open_requests()
+        self._service.stop_serving()
         if self._http is not None:
             self._http.should_exit = True
             self._tasks[1].cancel()

@@ -365,6 +365,8 @@ class Dispatcher:
         )
         split, suspicion = prefill is not decode, self._suspicion(choice)
         computing = request.hashes(prefill.greeting) if len(self.fleet.workers) > 1 else []
+        if lender is None:  # else even what counts as cached has yet to arrive
+            computing = computing[(len(tokens) - uncached) // prefill.greeting.block_size :]
         self.fleet.computing.update(dict.fromkeys(computing, prefill))
         end = job.prompt_len + params.max_tokens - 1
         other_half = prefill if split else None

@@ -39,6 +39,7 @@ _CODES = {
 }
 _NOT_ADMIN = ("/baton.v1.Inference/", "/grpc.health.", "/grpc.reflection.")
 _INPUTS = ("prompt", "prompt_token_ids", "prompts", "messages")
+_MAX_DETAILS = 600  # characters; escaped, they must fit in 8 KB of metadata
 _TOKENS_PER_MESSAGE = 256  # with logprobs, well under the 4 MB that a client takes by default
 
 
@@ -127,7 +128,7 @@ class GrpcFront(InferenceServicer):
         trailers = [("x-request-id", request_id)]
         if error.retry_after_s:
             trailers.append(("grpc-retry-pushback-ms", str(error.retry_after_s * 1000)))
-        await context.abort(_CODES[error.fault], str(error), tuple(trailers))
+        await context.abort(_CODES[error.fault], str(error)[:_MAX_DETAILS], tuple(trailers))
 
     def _response(self, reply: Reply, deltas: list[Delta]) -> pb.GenerateResponse:
         response = pb.GenerateResponse(index=deltas[0].index)

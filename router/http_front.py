@@ -40,7 +40,10 @@ _DEFAULT_COMPLETION_TOKENS = 16  # as in OpenAI's API
 class _Exchange:
     """One request and its response."""
 
-    def __init__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
+    def __init__(
+        self, service: Service, scope: dict[str, Any], receive: Receive, send: Send
+    ) -> None:
+        self._service = service
         self.id = new_request_id()
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.receive, self.send = receive, send
@@ -51,6 +54,8 @@ class _Exchange:
     async def start(self, status: int, content_type: str, **headers: object) -> None:
         self.started = True
         headers |= {"content_type": content_type, "x_request_id": self.id}
+        if self._service.draining:
+            headers["connection"] = "close"
         pairs = [(k.replace("_", "-").encode(), str(v).encode()) for k, v in headers.items() if v]
         await self.send({"type": "http.response.start", "status": status, "headers": pairs})
 
@@ -93,7 +98,7 @@ class HttpFront:
         }
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        exchange = _Exchange(scope, receive, send)
+        exchange = _Exchange(self._service, scope, receive, send)
         try:
             await self._route(exchange, scope["method"], scope["path"])
             return
@@ -147,7 +152,7 @@ class HttpFront:
 
     def _model(self) -> JsonObject:
         return {
-            "id": self._service.spec.name,
+            "id": self._service.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "baton",
@@ -179,9 +184,9 @@ class HttpFront:
         ) as reply:
             form: Format
             if isinstance(body, Chat):
-                form = ChatFormat(body, reply, service.spec.name, service.tokenizer)
+                form = ChatFormat(body, reply, service.model_name, service.tokenizer)
             else:
-                form = CompletionFormat(body, reply, service.spec.name, service.tokenizer)
+                form = CompletionFormat(body, reply, service.model_name, service.tokenizer)
             params = reply.streams[0].choice.params
 
             async def notice_departure() -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -44,12 +43,14 @@ class Link:
         self._posted.set()
 
     async def inspect(self, timeout_s: float) -> Inspection | None:
-        if self._channel is not None:
-            method = f"/{link.SERVICE}/{link.INSPECT}"
-            call = self._channel.unary_unary(method, bytes, link.decode_inspection)
-            with suppress(grpc.RpcError):
-                return await call(b"", metadata=self._metadata, timeout=timeout_s)
-        return None
+        if self._channel is None:
+            return None
+        method = self._channel.unary_unary(f"/{link.SERVICE}/{link.INSPECT}", bytes, bytes)
+        call = method(b"", metadata=self._metadata, timeout=timeout_s)
+        # Awaiting the call itself would raise CancelledError if the link closed meanwhile.
+        if await call.code() is not grpc.StatusCode.OK:
+            return None
+        return link.decode_inspection(await call)
 
     async def _run(self) -> None:
         while True:

@@ -1,6 +1,7 @@
 """Which workers hold which blocks. It only steers placement, so an error here costs only time."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 
 class PrefixIndex:
@@ -33,8 +34,8 @@ class PrefixIndex:
 
     def match(self, hashes: Sequence[bytes], among: int) -> list[tuple[int, int]]:
         """(n, the slots that hold just the first n blocks), longest first, for each n above 0."""
-        levels = []
-        for depth, holders in enumerate(map(self._holders.get, hashes)):
+        levels, depth = [], 0
+        for holders, run in groupby(map(self._holders.get, hashes)):
             still = among & holders if holders else 0
             if still != among:
                 if depth:
@@ -42,6 +43,7 @@ class PrefixIndex:
                 among = still
             if not among:
                 break
-        if among and hashes:
-            levels.append((len(hashes), among))
+            depth += len(list(run))
+        if among and depth:
+            levels.append((depth, among))
         return levels[::-1]

@@ -43,7 +43,8 @@ class Service:
         self.dispatcher = Dispatcher(settings, Random())
         self.metrics = Metrics(settings.targets)
         self.links: dict[str, Link] = {}
-        self.draining = False
+        self.model_name = spec.name if spec.revision is None else spec.source  # with no @commit
+        self.draining = self._stopped = False
         self.open_requests = 0
         self._admission = Admission(settings.admission.max_waiting)
         self._checker = GrammarChecker()
@@ -98,14 +99,16 @@ class Service:
                 if reply.stalled_s > self.settings.limits.client_stall_s:
                     patience.reschedule(0)
 
-    def fail_open_requests(self) -> None:
+    def stop_serving(self) -> None:
+        self.draining = self._stopped = True
         for reply in self._replies:
             reply.fail(_shutting_down())
 
     async def close(self) -> None:
         tasks = [link.task for link in self.links.values()]
         self.set_workers([])
-        await asyncio.gather(*tasks, self._checker.close(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.to_thread(self._checker.close)
 
     def refused(self, error: RequestError, request_id: str) -> None:
         """Record a request that a front has answered with an error."""
@@ -114,8 +117,8 @@ class Service:
             _log.warning("request failed: %s", error.fault, extra={"request_id": request_id})
 
     def check_model(self, name: str | None) -> None:
-        if name and name != self.spec.name:
-            message = f"the model {name[:200]!r} is not served here; {self.spec.name!r} is"
+        if name and name not in (self.model_name, self.spec.name):
+            message = f"the model {name[:200]!r} is not served here; {self.model_name!r} is"
             raise RequestError(message, Fault.UNKNOWN_MODEL, param="model")
 
     async def tokenize(self, body: Chat | Completion, tenant: bytes) -> list[int]:
@@ -166,7 +169,7 @@ class Service:
         self, body: Body, tenant: bytes, choices: int, priority: int = 0
     ) -> AsyncIterator[Ticket]:
         self.check_model(body.model)
-        if self.draining:
+        if self._stopped:
             raise _shutting_down()
         ticket = self._admission.admit(tenant, choices, priority, len(self.links))
         self.open_requests += 1
@@ -206,6 +209,8 @@ class Service:
             self._send_commands()
 
     def _on_updates(self, worker_id: str, updates: list[Update]) -> None:
+        if worker_id not in self.links:  # its link is being closed
+            return
         now = monotonic()
         for update in updates:
             self.dispatcher.receive(worker_id, update, now)

@@ -38,6 +38,7 @@ class FakeWorker:
     def __init__(self, name, secret, script=counting, step_s=0.0):
         self.name, self.secret, self.script, self.step_s = name, secret, script, step_s
         self.submitted, self.running = [], {}
+        self.step_jobs = None  # the most jobs in a step
         self.held = False  # takes jobs and beats, but computes nothing
 
     async def start(self, port=0):
@@ -99,7 +100,7 @@ class FakeWorker:
 
     def _step(self):
         update = Update()
-        for job, tokens, position in list(self.running.values()):
+        for job, tokens, position in list(self.running.values())[: self.step_jobs]:
             if isinstance(tokens, str):
                 update.endings.append(Failed(job.id, tokens))
                 del self.running[job.id]

@@ -3,17 +3,22 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import grpc
+import httpx
 import openai
 import pytest
 
 from baton.client import CallError
 from baton.protocol.errors import UserError
+from baton.protocol.settings import Settings
+from baton.router import http_server
 from baton.router.admission import Admission
 from baton.router.errors import RequestError
+from baton.router.service import Service
 from tests.router.fake_worker import counting
-from tests.router.served import Served, run, start, wait_until
+from tests.router.served import Served, run, spec_of, start, wait_until
 
 
 def send_raw(served, **fields):
@@ -85,6 +90,17 @@ def test_clients_that_read_nothing_are_dropped_and_stall_no_one(folder):
             list(unread)
 
 
+def test_headers_that_are_endless_or_never_finished_end_the_connection(served, monkeypatch):
+    address = ("127.0.0.1", served.router.http_port)
+    with socket.create_connection(address, 30) as client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /health HTTP/1.1\r\nlong: " + b"a" * (32 << 20))
+    monkeypatch.setattr(http_server, "_IDLE_S", 0.05)
+    for sent in (b"", b"GET /health HTTP/1.1\r\n"):
+        with socket.create_connection(address, 30) as client, suppress(ConnectionError):
+            client.sendall(sent)
+            assert client.recv(1) == b""
+
+
 def test_a_stream_goes_on_unchanged_when_its_worker_restarts(folder):
     with Served(folder) as served:
         worker = served.worker
@@ -109,16 +125,26 @@ def test_inspection_covers_every_listed_worker_and_metrics_merge_by_family(folde
         assert {sample.labels["worker"] for sample in family.samples} == {"w0", "w1"}
 
 
-def test_draining_turns_health_down_and_lets_open_requests_finish(folder):
-    with Served(folder) as served, ThreadPoolExecutor() as pool:
+def test_draining_turns_health_down_but_serves_the_connections_that_are_open(folder):
+    with (
+        Served(folder) as served,
+        ThreadPoolExecutor() as pool,
+        httpx.Client(base_url=served.url, trust_env=False) as kept,
+    ):
+        assert kept.get("/health").status_code == served.http.get("/health").status_code == 200
         served.worker.held = True
         reply = pool.submit(served.grpc.complete, "a", max_tokens=3)
         wait_until(lambda: served.worker.running)
         draining = start(served.router.drain(30))
-        wait_until(lambda: served.http.get("/health").status_code == 503)
-        assert served.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+        wait_until(lambda: not served.router.ready)
+        assert served.http.get("/health").status_code == 503
+        late = pool.submit(kept.post, "/v1/completions", json={"prompt": "a"})
+        wait_until(lambda: len(served.worker.running) == 2)
+        with pytest.raises(httpx.ConnectError):
+            served.http.get("/health")
         assert not draining.done()
         served.worker.held = False
+        assert (late.result().status_code, late.result().headers["connection"]) == (200, "close")
         assert reply.result().finish_reason == "length"
         draining.result(30)
 
@@ -141,3 +167,12 @@ def test_a_busy_port_is_named(folder, front):
         port = taken.getsockname()[1]
         with pytest.raises(UserError, match=f":{port}: Address already in use.*--{front}-port"):
             Served(folder, **{f"{front}_port": port})
+
+
+def test_a_pinned_model_answers_to_its_plain_name_too():
+    spec = spec_of("org/model", name="org/model@abc", revision="abc")
+    service = Service(spec, Settings(), "")
+    for name in ("org/model", "org/model@abc"):
+        service.check_model(name)
+    with pytest.raises(RequestError, match="'org/model' is"):
+        service.check_model("org/model@def")
