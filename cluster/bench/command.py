@@ -86,9 +86,9 @@ class Bench:
         at_once = traffic.clients or len(traffic.arrivals)
         name = f"{traffic.rate:.4g} req/s" if traffic.rate else f"{at_once} at once"
         with report.progress_bar(name, len(traffic.arrivals)) as advance:
-            began_s, began_cpu_s = time.perf_counter(), time.thread_time()
+            began_s, began_cpu_s = time.perf_counter(), time.process_time()
             outcomes = await driver.run(traffic, advance)
-            cpu = (time.thread_time() - began_cpu_s) / (time.perf_counter() - began_s)
+            cpu = (time.process_time() - began_cpu_s) / (time.perf_counter() - began_s)
         summary = summarize(outcomes, self.targets)
         self._runs.append(_Run(name, traffic.rate, outcomes, summary, cpu))
         return summary.met

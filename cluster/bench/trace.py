@@ -43,7 +43,7 @@ def read_trace(path: Path, part_tokens: int) -> list[Arrival]:
 
 def _parse(text: str, part_tokens: int, place: str) -> _Line:
     try:
-        line = msgspec.json.decode(text, type=_Line)
+        line = msgspec.json.decode(text, type=_Line, strict=False)  # 512.0 is a length too
     except (msgspec.DecodeError, RecursionError) as error:
         raise UserError(f"{place}: {error}. Each line must be one request, in UTF-8.") from None
     if len(line.hash_ids) != (needed := -(-line.input_length // part_tokens)):

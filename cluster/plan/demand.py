@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from baton.cluster.bench.outcome import Targets
 from baton.cluster.bench.traffic import Traffic
@@ -46,10 +47,10 @@ class Demand:
 
     def peaks(self, window_s: float) -> list[Stretch]:
         """The stretches of that length with the most prefill and the most decode work."""
-        at_s = self._at_s
+        at_s: NDArray[np.float64] = self._at_s
         if self.traffic.seconds <= window_s:
             return [Stretch(0, len(at_s), self.traffic.seconds)]
-        firsts, ends = np.searchsorted(at_s, at_s), np.searchsorted(at_s, at_s + window_s)
+        firsts, ends = at_s.searchsorted(at_s), at_s.searchsorted(at_s + window_s)
         peaks = []
         for work_s in (self._prefill_s, self._decode_s):
             totals = np.concatenate([[0], work_s.cumsum()])

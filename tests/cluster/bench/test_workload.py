@@ -78,6 +78,7 @@ def test_a_trace_can_be_cut_shrunk_and_hurried(trace):
         "\r\n".join(LINES) + "\r\n",
         "\n" + "\n \t\n".join(LINES) + "\n\n",
         "\n".join(reversed(LINES)),
+        "\n".join(LINES).replace("1100", "1100.0"),
     ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(trace, text):
@@ -91,10 +92,11 @@ def test_a_trace_reads_the_same_however_it_was_saved(trace, text):
         (LINES[1].replace("1030", "-1"), "input_length"),
         (LINES[1].replace("output_length", "output"), "output_length"),
         (LINES[1].replace("1030", "9000"), "18 hash_ids, not 3"),
+        (LINES[1].replace("6500", '"nan"'), "timestamp"),
         ("café", "malformed"),
         ('{"deep": ' + "[" * 100_000, "recursion"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_broken_line_is_reported_by_its_number(trace, line, cause):
     with pytest.raises(UserError, match=f"line 3: .*{cause}"):
