@@ -51,10 +51,16 @@ class InProcess:
             for worker in self.workers:
                 worker.close()
 
-    def add_worker(self, roles):
+    def add_worker(self, roles, ranks=1):
         name = f"w{len(self.workers)}-{next(_NAMES)}"
         worker = Worker(
-            self.spec, self.settings, roles=roles, host="127.0.0.1", secret="s", name=name
+            self.spec,
+            self.settings,
+            roles=roles,
+            host="127.0.0.1",
+            secret="s",
+            name=name,
+            ranks=ranks,
         )
         self._list([*self.workers, worker])
         wait_for(lambda: name in self._router.loads(), "the worker's link")
