@@ -56,7 +56,8 @@ class HandoffReceiver:
         for arrival in self._arrivals.values():
             seq = arrival.seq
             reuse = len(seq.job.tokens)
-            if arrival.granted and seq.row is None and self._memory.admit(seq, reuse=reuse):
+            waiting = arrival.granted and seq.row is None
+            if waiting and self._memory.admit(seq, reuse=reuse, all_at_once=True):
                 self._host.load(seq, reuse, self._read)
 
     def forget(self, seq: Sequence) -> None:

@@ -29,17 +29,18 @@ class Memory:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def admit(self, seq: Sequence, *, reuse: int) -> bool:
+    def admit(self, seq: Sequence, *, reuse: int, all_at_once: bool = False) -> bool:
         """Reserve all the blocks that `seq` needs to sample, with up to `reuse` tokens from cache.
 
-        It declines while another sequence is bringing in the next block that `seq` could reuse.
+        It declines while another sequence is bringing in a block that `seq` could reuse. One whose
+        blocks will count `all_at_once`, at its end, holds up only those that need them all.
         """
         claimant = self._claimant
         if claimant is not None and claimant.live and claimant.rank < seq.rank:
             return False
         wanted = self.hashes(seq, reuse)
         hits = self.pool.match(wanted)
-        if len(hits) < len(wanted) and wanted[len(hits)] in self._coming:
+        if not self._coming.keys().isdisjoint(wanted[len(hits) :]):
             return False
         # One that will decode here also needs room for the token after its last.
         tokens = len(seq.tokens) if seq.decode_on else min(len(seq.tokens) + 1, seq.end)
@@ -54,7 +55,12 @@ class Memory:
         seq.row, seq.blocks = self._free_rows.pop(), hits + self.pool.allocate(fresh)
         seq.published = len(hits)
         seq.computed = seq.launched = len(hits) * self.block_size
-        for block_hash in self.hashes(seq, len(seq.tokens))[len(hits) :]:
+        coming = (
+            wanted[len(hits) :][-1:]
+            if all_at_once
+            else self.hashes(seq, len(seq.tokens))[len(hits) :]
+        )
+        for block_hash in coming:
             self._coming.setdefault(block_hash, seq)
         return True
 

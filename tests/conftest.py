@@ -1,5 +1,7 @@
 import os
 
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # idle threads must not starve other processes
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -120,3 +120,12 @@ def test_ngram_lookup_continues_an_earlier_occurrence(tokens, guess):
     seq, drafter = Sequence(job, 0, 0.0, tokens), NgramDrafter()
     drafter.prepare([seq])
     assert drafter.guess({seq: 3}).get(seq) == guess
+
+
+def test_a_short_request_does_not_await_a_long_one_that_shares_its_opening():
+    rig = Rig(PREFILL, DECODE)
+    long = rig.start(text(40) + text(1500, seed=1), 2)
+    rig.wait(0.05)
+    short = rig.start(text(40) + text(5, seed=2), 2)
+    rig.finish(long, short)
+    assert rig.times[short][-1] < 0.15 + rig.times[short][0] < rig.times[long][1]
