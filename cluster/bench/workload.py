@@ -78,7 +78,7 @@ class Poisson(_Synthetic):
     """Exactly `rate` x `seconds` requests at random times, however the server keeps up."""
 
     rate: PositiveFloat
-    seconds: PositiveFloat = 20
+    seconds: PositiveFloat = 60  # a slight overload takes this long to show as a queue
 
     @model_validator(mode="after")
     def _bounded(self) -> Self:

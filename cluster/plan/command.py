@@ -127,15 +127,17 @@ class Plan:
         title = f"{' '.join(self._words)} (simulated)"
         plot = Plot(title, self._targets, search=len(trials) > 1)
         if len(trials) > 1:
+            ranked = sorted(trials, key=lambda it: it.summary.good_share)
+            shared = {sum(it.pools): it for it in ranked if not it.pools.prefill}
+            separate = {sum(it.pools): it for it in ranked if it.pools.prefill}  # the best split
             axes = plot.search_panel("workers")
+            for label, kind in (("shared roles", shared), ("prefill + decode", separate)):
+                counts = sorted(kind)
+                axes.plot(counts, [kind[n].summary.good_share for n in counts], "o-", label=label)
+            for count, it in separate.items():
+                name = f"  {it.pools.prefill}+{it.pools.decode}"
+                axes.annotate(name, (count, it.summary.good_share), fontsize=8, va="top")
             axes.locator_params(axis="x", integer=True)
-            for label, separate in (("shared roles", False), ("prefill + decode", True)):
-                kind = [it for it in trials if bool(it.pools.prefill) == separate]
-                points = [(sum(it.pools), it.summary.good_share) for it in kind]
-                axes.plot(*zip(*points, strict=True), "s" if separate else "o-", label=label)
-                for it, point in zip(kind, points, strict=True):
-                    name = f"  {it.pools.prefill}+{it.pools.decode}" * separate
-                    axes.annotate(name, point, fontsize=8, va="top")
             axes.margins(x=0.12)
             axes.legend(loc="lower right")
         plot.draw_requests(str(shown.pools), shown.outcomes)
