@@ -1,7 +1,7 @@
 """Causal attention over a paged cache, from the fused q, k, v projection to the heads' outputs.
 
-Only the blocks that a token attends to, up to its own slot, can reach its output. All other slots and
-block table entries may hold anything.
+Only the blocks that a token attends to, up to its own slot, can reach its output. All other slots
+and block table entries may hold anything.
 """
 
 from collections import defaultdict

@@ -1,7 +1,7 @@
 """Which version of an op runs, and the facts about a GPU that kernel settings follow from."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,6 @@ def uses_triton(tensor: Tensor) -> bool:
 @cache
 def gpu() -> Gpu:
     """A process computes on one GPU, the current one."""
-    found = torch.cuda.get_device_properties()
+    found: Any = torch.cuda.get_device_properties()
     capability = 10 * found.major + found.minor
     return Gpu(found.multi_processor_count, found.shared_memory_per_block_optin, capability)

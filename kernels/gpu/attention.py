@@ -24,6 +24,8 @@ from baton.kernels.gpu.pages import Shape, key_page, load_rows, rotate_and_store
 from baton.kernels.gpu.softmax import blocks_at, sweep
 from baton.kernels.weights import Heads, Norm
 
+_MIXED_TOKENS = 1024  # a step up to this size is tiled for streams beside a chunk of prompt
+
 
 class _Tiling(NamedTuple):
     rows: int
@@ -32,6 +34,7 @@ class _Tiling(NamedTuple):
     stages: int
     resident: int  # programs on each processor
     registers: int | None = None  # the most for a thread, so that they fit
+    copied: bool = False  # whether the tensor copy engine fetches keys and values
 
 
 def _shape(cache: Tensor, heads: Heads) -> Shape:
@@ -45,23 +48,30 @@ def _shape(cache: Tensor, heads: Heads) -> Shape:
     )  # fmt: skip
 
 
-def _tilings(shape: Shape, itemsize: int) -> tuple[_Tiling, _Tiling, bool]:
-    """For narrow tiles and for wide ones, and whether the tensor copy engine feeds the wide."""
-    row_bytes, hopper = shape.span * itemsize, device.gpu().capability == 90
-    keys = max(16, min(64, (32768 if shape.tail else 16384) // row_bytes))
+def _tilings(shape: Shape, itemsize: int, tokens: int) -> tuple[_Tiling, _Tiling]:
+    """For narrow tiles, and for wide ones."""
+    row_bytes, roomy = shape.span * itemsize, device.gpu().capability == 90
+    stages = 3 if roomy else 2
     if shape.tail:
-        narrow = _Tiling(16, keys, 4, 3, 2) if hopper else _Tiling(16, keys, 4, 2, 1)
-        fast = hopper and itemsize == 2
-        return narrow, _Tiling(64, keys, 8, 3, 1) if fast else narrow, False
-    # Two spare rows hold the new key and value. With under 48 KB of shared memory, a processor
-    # runs this kernel beside the next one's first programs.
-    narrow = _Tiling(max(16, padded(shape.group + 2)), keys, 4, 2, 4, 128)
+        narrow = _Tiling(16, 32 if itemsize == 2 else 16, 4, stages, 2)
+        fast = roomy and itemsize == 2 and not shape.fp8
+        return narrow, _Tiling(64, 64, 8, 2, 1) if fast else narrow
+
+    keys = max(16, min(64, 16384 // row_bytes))
+    rows = max(16, padded(shape.group + 2))  # two spare rows hold the new key and value
+    narrow = _Tiling(rows, keys, 4, stages, 2 if roomy else 3, 128)
+    if tokens == 1:  # small enough to run beside the next kernel's first programs
+        narrow = _Tiling(rows, keys, 8, 2, 3, 80)
+
     rows = max(16, min(32 if itemsize == 4 else 128, 32768 // row_bytes))
-    warps = 8 if rows == 128 else 4
+    if rows < 128:
+        return narrow, _Tiling(rows, keys, 4, 2, 2)
     aligned = shape.block_size >= keys and shape.dim % 8 == 0 and shape.span >= 64
-    if hopper and aligned and rows >= 64 and not shape.fp8:
-        return narrow, _Tiling(rows, keys, warps, 2, 2, 128 if warps == 8 else None), True
-    return narrow, _Tiling(rows, keys, warps, 3 if hopper else 2, 1), False
+    if tokens > _MIXED_TOKENS and roomy and aligned and not shape.fp8:
+        # Two programs fill a processor, and one multiplies while the other takes its softmax.
+        return narrow, _Tiling(rows, keys, 8, 2, 2, 128, copied=True)
+    # This leaves room for a narrow program, whose loads overlap the wide one's arithmetic.
+    return narrow, _Tiling(rows, keys, 8, stages, 1, 192)
 
 
 class TritonAttention:
@@ -70,8 +80,8 @@ class TritonAttention:
     ) -> None:
         self._cache, self._table, self._heads = cache, block_table, heads
         self._shape = shape = _shape(cache, heads)
-        narrow, wide, copied = _tilings(shape, dtype.itemsize)
-        self._tilings, processors = (narrow, wide), device.gpu().processors
+        self._tilings = narrow, wide = _tilings(shape, dtype.itemsize, len(batch.owners))
+        processors = device.gpu().processors
         rules = layout.Rules(
             layout.Cut(1, narrow.keys, narrow.resident * processors),
             layout.Cut(wide.rows // shape.group, wide.keys, wide.resident * processors),
@@ -84,7 +94,7 @@ class TritonAttention:
         self._partials = cache.new_empty(*size, shape.dim, dtype=torch.float32)
         self._log_totals = cache.new_empty(size, dtype=torch.float32)
         self._tiles, rows = None, cache.numel() // shape.dim
-        if copied and rows < 2**31:
+        if wide.copied and rows < 2**31:
             extent, strides = (
                 [rows - wide.keys + 1, wide.keys, shape.dim],
                 [shape.dim, shape.dim, 1],

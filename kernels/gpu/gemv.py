@@ -10,17 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import device, fp8
-from baton.kernels.gpu.launch import (
-    launch, load_upto, operands, padded, prefetch, release, wait, warps_for,
-)  # fmt: skip
+from baton.kernels import fp8
+from baton.kernels.gpu.launch import launch, load_upto, operands, padded, prefetch, release, wait
 from baton.kernels.gpu.rowwise import gated
 from baton.kernels.weights import Activation, Linear
 
 _PROGRAM_BYTES = 32768  # of weights
-_THREAD_BYTES = 256
-_AHEAD = 0
-_LATE = 0
+_WARP_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,6 @@ class _Shape:
     pieces: int  # in a row, padded
     depth: int  # pieces in all the summed experts, padded
     warm_norm: bool  # whether it is aligned for `prefetch`
-    ahead: int
-    late: bool
 
 
 def gemv(
@@ -65,36 +59,20 @@ def gemv(
     row_bytes = depth * columns * weight.itemsize
     rows = max(halves, min(_PROGRAM_BYTES // row_bytes, padded(outputs) // 128))
     norm, eps = (layer.norm.weight, layer.norm.eps) if layer.norm else (None, 0.0)
-    aligned = inputs % 16 == 0 and outputs % rows == 0 and shares is None
+    warm_norm = norm is not None and inputs % 8 == norm.data_ptr() % 16 == 0
     shape = _Shape(
         outputs, inputs, layer.activation, add_to is not None, top_k, summed, scale_rows,
-        rows, columns, pieces, depth,
-        norm is not None and inputs % 8 == norm.data_ptr() % 16 == 0, _AHEAD * device.gpu().processors * aligned,
-        aligned and (_LATE == 2 or _LATE == 1 and add_to is not None and chosen is None and inputs <= 4096),
+        rows, columns, pieces, depth, warm_norm,
     )  # fmt: skip
     dtype = weight.dtype if scales is None else x.dtype
     out = x.new_empty(results, outputs, dtype=dtype) if add_to is None else add_to
     launch(
         _gemv, (triton.cdiv(outputs * halves, rows), results),
         x, weight, scales, layer.bias, norm, chosen, shares, out, eps, float(layer.scale), shape,
-        num_warps=max(4, warps_for(rows * row_bytes, _THREAD_BYTES)),
+        num_warps=min(16, max(4, rows * row_bytes // _WARP_BYTES)),
+        maxnreg=96 if weight.itemsize == 2 and inputs <= 4096 else 128,  # so 5 or 4 programs fit
     )  # fmt: skip
     return out
-
-
-@triton.jit
-def _prefetch_tile(Weight, Chosen, program, S: tl.constexpr):
-    HALVES: tl.constexpr = 1 if S.activation is None else 2
-    if program < tl.num_programs(0):
-        for choice in tl.static_range(tl.constexpr(S.summed)):
-            expert = (
-                0
-                if Chosen is None
-                else tl.maximum(tl.load(Chosen + tl.program_id(1) * S.summed + choice), 0)
-            )
-            for half in tl.static_range(HALVES):
-                row = (expert * HALVES + half) * S.outputs + program * (S.rows // HALVES)
-                prefetch(Weight + row.to(tl.int64) * S.inputs, S.rows // HALVES * S.inputs)
 
 
 @triton.jit
@@ -105,10 +83,11 @@ def _gemv(
 ) -> None:  # fmt: skip
     HALVES: tl.constexpr = 1 if S.activation is None else 2
     ROWS: tl.constexpr = S.rows
-    result, layer = tl.program_id(1), tl.arange(0, S.depth)[:, None, None]
-    choice, piece = layer // S.pieces, layer % S.pieces
+    result, level = tl.program_id(1), tl.arange(0, S.depth)[:, None, None]
+    choice, piece = level // S.pieces, level % S.pieces
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    column = piece * S.columns + tl.arange(0, S.columns)[None, None, :]
+    lane = tl.max_contiguous(tl.arange(0, S.columns), 8)  # FP8 then lies in threads as x does
+    column = piece * S.columns + lane[None, None, :]
     used = (choice < S.summed) & (column < S.inputs)
     exists = row < S.outputs * HALVES
     row = row // HALVES + row % HALVES * S.outputs  # a gate's row, then its up projection's
@@ -123,21 +102,13 @@ def _gemv(
         expert = tl.load(Chosen + result * S.summed + choice, choice < S.summed, -1)
         exists &= expert >= 0
     at = Weight + (expert * S.outputs * HALVES + row).to(tl.int64) * S.inputs + column
-    if S.late:
-        _prefetch_tile(Weight, Chosen, tl.program_id(0), S)
-    else:
-        weight = tl.load(at, used & exists, 0.0, eviction_policy="evict_first")
-    if S.ahead:
-        if tl.program_id(0) < S.ahead:
-            _prefetch_tile(Weight, Chosen, tl.program_id(0) + S.ahead, S)
+    weight = tl.load(at, used & exists, 0.0, eviction_policy="evict_first")
     if Scales is not None:
         across: tl.constexpr = (S.inputs + S.columns - 1) // S.columns
         down: tl.constexpr = (S.outputs * HALVES + S.scale_rows - 1) // S.scale_rows
         Scales += (expert * down + row // S.scale_rows) * across + piece
         scales = tl.load(Scales, exists & (piece < across), 0.0)
     wait()
-    if S.late:
-        weight = tl.load(at, used & exists, 0.0, eviction_policy="evict_first")
 
     source = result * S.summed + choice if HALVES == 1 else result // S.top_k
     x = tl.load(X + source * S.inputs + column, used, 0.0).to(tl.float32)
@@ -148,12 +119,12 @@ def _gemv(
     inverse = 1.0
     if Norm is not None:
         gain = load_upto(Norm, column, S.inputs)
-        inverse = tl.rsqrt(tl.sum(tl.sum(tl.sum(x * x, 2), 1)) / S.inputs + eps)
+        inverse = tl.rsqrt(tl.sum(x * x) / S.inputs + eps)
         x *= gain
     terms = weight.to(tl.float32) * x
     if Scales is not None:
-        terms = tl.sum(terms, 2, keep_dims=True) * scales
-    y = tl.sum(tl.sum(terms, 0), 1) * inverse
+        terms *= scales
+    y = tl.sum(terms.permute(1, 0, 2).reshape(ROWS, S.depth * S.columns), 1) * inverse
     if Bias is not None:
         y += tl.load(Bias + row, exists, 0.0).to(tl.float32).reshape(ROWS)
     if HALVES == 2:

@@ -42,10 +42,10 @@ def _tiling(queue: int, itemsize: int) -> _Tiling:
     """For queues of this mean length. Short ones wait on memory, and long ones on arithmetic."""
     if queue <= 8 or itemsize == 4:
         return _Tiling(16, 64, 4, 4)
-    if queue <= 64 or device.gpu().capability != 90:
+    # FP8 pauses to scale each run of inputs, so it needs several programs on a processor.
+    if queue <= 64 or itemsize == 1 or device.gpu().capability != 90:
         return _Tiling(64, 128, 4, 3)
-    # FP8 sums each run of inputs apart in order to scale it, which takes twice the registers.
-    return _Tiling(128, 128 * itemsize, 8, 4, persistent=True)
+    return _Tiling(128, 256, 8, 4, persistent=True)
 
 
 def grouped(x: Tensor, layer: Linear, queues: Queues, shares: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What runs between matrix products: RMSNorm, quantizing, gating, and the sum of a token's experts."""
+"""What runs between matrix products: RMSNorm, quantizing, gating and summing experts."""
 
 import torch
 import triton

@@ -1,6 +1,6 @@
 """Attention over a range of keys, a run at a time, and the merge of several ranges.
 
-The running state is each row's largest score (in base 2), its total weight, and its weighted values.
+The running state is each row's top score (in base 2), its total weight, and its weighted values.
 """
 
 import triton
@@ -28,11 +28,11 @@ def blocks_at(
 
 
 @triton.jit
-def _fold(
-    state: tl.tuple, scores: tl.tensor, values: tl.tensor, start: tl.tensor, lead: tl.tensor,
+def _weigh(
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, start: tl.tensor, lead: tl.tensor,
     position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    top, total, acc = state
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """The new top and total, this run's weights, and what the earlier weights shrink by."""
     if S.narrow or S.window is not None or start + S.keys > lead + 1:
         key = tl.arange(0, S.keys)[None, :]
         seen = key <= position - start
@@ -41,8 +41,7 @@ def _fold(
         scores = tl.where(seen, scores, -float("inf"))
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
     weights, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-    total = total * kept + tl.sum(weights, 1)
-    return new_top, total, tl.dot(weights.to(values.dtype), values, acc * kept[:, None], "ieee")
+    return new_top, total * kept + tl.sum(weights, 1), weights, kept[:, None]
 
 
 @triton.jit
@@ -57,34 +56,34 @@ def sweep(
     that the compiler overlaps the loads that depend on them.
     """
     top = tl.full([S.rows], _LOWEST, tl.float32)
-    state = top, tl.zeros_like(top), tl.full([S.rows, S.span], 0, tl.float32)
+    total, acc = tl.zeros_like(top), tl.full([S.rows, S.span], 0, tl.float32)
     block = blocks_at(Table, begin, end, lead, S)
     if Tiles is None:
         for start in range(begin, end, S.keys):
             page = key_page(block, kv_head, layer, S)
             block = blocks_at(Table, start + S.keys, end, lead, S)
-            values = load_run(Cache, page, start, end, 0, q.dtype, S)
-            scores = tl.dot(q, values.T, input_precision="ieee")
+            keys = load_run(Cache, page, start, end, 0, q.dtype, S)
+            scores = tl.dot(q, keys.T, input_precision="ieee")
             if S.tail:
                 tails = load_run(Cache, page, start, end, 1, q.dtype, S)
                 scores = tl.dot(q_tail, tails.T, scores, "ieee")
-            else:
-                values = load_run(Cache, page + 1, start, end, 0, q.dtype, S)
-            state = _fold(state, scores, values, start, lead, position, scale, S)
+            top, total, weights, kept = _weigh(top, total, scores, start, lead, position, scale, S)
+            values = keys if S.tail else load_run(Cache, page + 1, start, end, 0, q.dtype, S)
+            acc = tl.dot(weights.to(q.dtype), values, acc * kept, "ieee")
     else:
         # Each turn ends with the next run's scores, so its copies land during the next softmax.
         keys = copy_run(Tiles, key_page(block, kv_head, layer, S), begin, None, S)
         scores = tl.dot(q, keys.T, input_precision="ieee")
         following = blocks_at(Table, begin + S.keys, end, lead, S)
         for start in range(begin, end, S.keys):
-            values = copy_run(Tiles, key_page(block, kv_head, layer, S) + 1, start, end, S)
+            page = key_page(block, kv_head, layer, S)
             block = blocks_at(Table, start + S.keys, end, lead, S)
-            top, total, acc = _fold(state, scores, values, start, lead, position, scale, S)
-            state = top, total, settled(acc)
+            top, total, weights, kept = _weigh(top, total, scores, start, lead, position, scale, S)
+            values = copy_run(Tiles, page + 1, start, end, S)
+            acc = settled(tl.dot(weights.to(q.dtype), values, acc * kept, "ieee"))
             keys = copy_run(Tiles, key_page(following, kv_head, layer, S), start + S.keys, None, S)
             following = blocks_at(Table, start + 2 * S.keys, end, lead, S)
             scores = tl.dot(q, keys.T, input_precision="ieee")
-    top, total, acc = state
     total = tl.maximum(total, 1e-30)[:, None]  # the range may hold none of a row's keys
     return acc * (1 / total), top[:, None] + tl.log2(total)
 

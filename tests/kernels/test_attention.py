@@ -9,7 +9,7 @@ from baton.kernels.batch import expand
 from baton.kernels.cache import Rows, stored_width
 from baton.kernels.fp8 import E4M3
 from baton.kernels.weights import Heads, Latent, Norm
-from tests.kernels.twins import DEVICE, TOLERANCE, Twins, triton_path
+from tests.kernels.twins import CUDA, DEVICE, TOLERANCE, Twins, triton_path
 
 LAYERS = 2
 UNUSED = 2**30  # a table entry that faults if it is followed
@@ -34,7 +34,7 @@ class Step:
         self.table = torch.full(
             (len(self.segments), longest // size + 1), UNUSED, dtype=torch.int32
         )
-        free = torch.randperm(self.table.numel()).tolist()
+        free = torch.randperm(sum(sum(s) // size + 1 for s in self.segments)).tolist()
         planes = 1 if self.rotated else 2
         self.cache = torch.full(
             (len(free), self.kv_heads, LAYERS, planes, size, self.dim), torch.nan
@@ -102,6 +102,22 @@ def test_attention_matches_and_writes_only_its_own_slots(twins, name):
     twins.check(STEPS[name].fill(twins).run, slack=2)
 
 
+@pytest.mark.parametrize(
+    "name", ["decode, draft and chunk", "parts outside some windows", "large blocks", "window"]
+)
+def test_the_tiling_for_long_prompts_matches(twins, name, monkeypatch):
+    monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", 1)
+    twins.check(STEPS[name].fill(twins).run, slack=2)
+
+
+@pytest.mark.skipif(not CUDA, reason="too slow for the interpreter")
+@pytest.mark.parametrize("chunk", [300, 2100])
+def test_a_full_size_mixed_step_matches(twins, chunk):
+    streams = [(start, 1) for start in (150, 600, 900, 2600, 9000, *range(60, 100))]
+    step = Step([*streams, (3000, 5), (1500, chunk)], 7, heads=32, kv_heads=4, dim=128)
+    twins.check(step.fill(twins).run, slack=2)
+
+
 @pytest.mark.parametrize("name", ["uneven streams", "window", "blocks of one"])
 def test_the_torch_version_is_attention_over_each_tokens_own_keys(name):
     step = STEPS[name].fill(Twins(torch.float32))
@@ -161,7 +177,9 @@ def test_latent_attention_is_attention_over_the_expanded_keys_and_values(twins):
     twins.check(compute, slack=2)
 
 
-def test_attention_reaches_blocks_past_two_to_the_31(twins):
+@pytest.mark.parametrize("mixed_tokens", [1, 1024])
+def test_attention_reaches_blocks_past_two_to_the_31(twins, mixed_tokens, monkeypatch):
+    monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", mixed_tokens)
     step = Step([(200, 1), (130, 20)]).fill(twins)
     first = 2**31 // step.cache[0].numel()
     # Pages that nothing touches take no memory.

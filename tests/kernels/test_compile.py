@@ -1,4 +1,4 @@
-"""The interpreter accepts code that the compiler refuses, so compile a step of each kind of model."""
+"""The interpreter accepts code that the compiler refuses, so compile each kind of kernel."""
 
 import os
 import subprocess
@@ -50,7 +50,8 @@ def layers(tokens, fp8=False, **routing):
 
 def compile_everything(capability):
     with compile_only(capability) as launched:
-        attention(2)
+        for tokens in (1, 2, 2048):
+            attention(tokens)
         attention(2, dim=512, tail=64)
         for tokens in (1, 16, 2048):
             layers(tokens)
@@ -64,6 +65,7 @@ def compile_everything(capability):
         warm = set(launched)
         for size in (1, 3, 16, 17):
             attention(size, layer=size, rows=size)
+        attention(2112)
         layers(2112)
         assert {kernel.name for kernel in set(launched) - warm} == set()
 
