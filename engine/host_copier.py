@@ -10,6 +10,9 @@ from torch import Tensor
 from baton.engine.block_pool import block_runs
 from baton.engine.plan import KvRegion
 
+# A step's own small copies queue behind ours on the GPU's copy engines, so ours must be short.
+_PIECE_BYTES = 20 << 20
+
 
 class HostCopier:
     def __init__(
@@ -65,9 +68,12 @@ class _Lane:
     def _run(self, sources: list[int], targets: list[int]) -> None:
         runs = block_runs(zip(sources, targets, strict=True))
         for source, target, stream in self._ranks:
+            most = max(1, _PIECE_BYTES // source.shape[1])
             with torch.inference_mode(), torch.cuda.stream(stream):
                 for start, to, count in runs:
-                    target[to : to + count].copy_(source[start : start + count], non_blocking=True)
-        for _, _, stream in self._ranks:
-            if stream is not None:
-                stream.synchronize()
+                    pieces = (
+                        pool[first : first + count].split(most)
+                        for pool, first in ((source, start), (target, to))
+                    )
+                    for piece, place in zip(*pieces, strict=True):
+                        place.copy_(piece)  # it waits, without the GIL
