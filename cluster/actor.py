@@ -184,6 +184,7 @@ class WorkerActor:
         return worker
 
     def _leave(self, worker: "Worker") -> None:
+        """The worker is never closed: a peer's read from a live but deaf process would not end."""
         log.info("Draining")
         self._note = "moving its requests"
         settled = worker.drain(self._settings.health.drain_s)
@@ -192,7 +193,6 @@ class WorkerActor:
         time.sleep(_LINGER_S)  # routers take it off their lists, and its peers drop it
         if not (settled and worker.drain(_LINGER_S)):
             log.warning("Leaving with leases unsettled. Their prompts will be computed again.")
-        worker.close()
 
     def _serve_metrics(self, worker: "Worker", first_port: int) -> None:
         for port in range(first_port, first_port + _METRICS_PORTS):

@@ -4,6 +4,7 @@ Capacity comes before it goes: a worker that serves is drained only while anothe
 its replacement can start nowhere but in its place.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -64,7 +65,7 @@ def decide(
             surplus.append(member)
 
     starting = False
-    for roles in missing.elements():
+    for roles in _interleaved(missing):
         claim = layout.claim(roles)
         if spare := next((m for m in surplus if layout.claim(m.roles) == claim), None):
             surplus.remove(spare)
@@ -97,6 +98,12 @@ def decide(
 
 def is_settled(members: Sequence[Member], actions: Sequence[Action]) -> bool:
     return not actions and all(m.phase is Phase.READY or m.cordoned for m in members)
+
+
+def _interleaved(counts: Counter[Roles]) -> list[Roles]:
+    """Ray fills nodes in about this order, and KV moves fastest where a node holds both roles."""
+    turns = [(index / count, roles) for roles, count in counts.items() for index in range(count)]
+    return [roles for _, roles in sorted(turns)]
 
 
 def _finished(member: Member) -> bool:

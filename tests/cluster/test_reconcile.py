@@ -29,6 +29,10 @@ def test_dead_and_stalled_workers_are_killed_and_replaced_at_once():
     assert decide(ONE_EACH, members, CPU) == [Kill("p"), Kill("d"), Start(D), Start(P)]
 
 
+def test_roles_are_started_in_turn_so_that_nodes_get_both():
+    assert decide(Desired(prefill=2, decode=4), [], GPU) == [Start(D), Start(P), Start(D)] * 2
+
+
 def test_a_worker_changes_role_when_one_pool_grows_as_the_other_shrinks():
     members = [*PAIR, member("p2", P)]
     assert decide(Desired(prefill=1, decode=2), members, GPU) == [Assume("p2", D)]
