@@ -75,7 +75,7 @@ def encode_rules(params: SamplingParams, prompt_len: int, vocab_size: int) -> li
         params.seed,
         prompt_len,
         min(prompt_len + params.min_tokens, 2**31 - 1),
-        params.top_k if params.top_k < vocab_size else 0,
+        params.top_k if 0 < params.top_k < vocab_size else 0,
         len(biases),
         len(stops),
         0.0 if greedy else 1 / min(params.temperature, _HOTTEST),

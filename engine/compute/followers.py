@@ -9,11 +9,13 @@ import logging
 import mmap
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
@@ -45,19 +47,19 @@ class Followers:
         self._children: list[_Child] = []
         if shares:
             self._folder = tempfile.TemporaryDirectory(prefix="baton-ranks-")
-            self._rendezvous = f"{self._folder.name}/rendezvous"
         for share in shares:
             (ours, theirs), memory = Pipe(), os.memfd_create("baton-kv")
+            files = theirs.fileno(), memory
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(memory)],
+                [sys.executable, "-P", "-m", __name__, *map(str, files), self._folder.name],
                 stdin=subprocess.PIPE,
-                pass_fds=(theirs.fileno(), memory),
+                pass_fds=files,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,  # Ctrl-C is for this process, which drains first
             )
             theirs.close()
             self._children.append(_Child(process, ours, memory))
-            ours.send((first.spec, first.settings, share, gpu_share, self._rendezvous))
+            ours.send((first.spec, first.settings, share, gpu_share))
 
     def answers(self) -> list[Any]:
         """What each rank's current stage of loading came to."""
@@ -77,7 +79,7 @@ class Followers:
             threading.Thread(target=self._die_with, args=(child,), daemon=True).start()
         if self._children:
             self._tell(None)
-            meet(self._first.share, self._first.device, self._rendezvous)
+            meet(self._first.share, self._first.device, self._folder.name)
 
     def give_pools(self, blocks: int) -> list[Tensor]:
         pools, block_bytes = [], self._first.runners[0].block_bytes
@@ -128,19 +130,14 @@ def _mapped(memory: int, block_bytes: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8).view(-1, block_bytes)
 
 
-def _die_with_parent() -> None:
-    os.read(sys.stdin.fileno(), 1)  # nothing is ever written: it returns when the parent has gone
-    os._exit(1)
-
-
-def _follow(pipe: Connection, memory: int) -> None:
-    spec, settings, share, gpu_share, rendezvous = pipe.recv()
+def _follow(pipe: Connection, memory: int, folder: str) -> None:
+    spec, settings, share, gpu_share = pipe.recv()
     rank = Rank(spec, settings, share, gpu_share)
     with rank.budget.explain_exhaustion():
         rank.load(progress=lambda text: None)
         pipe.send(None)
         pipe.recv()
-        meet(share, rank.device, rendezvous)
+        meet(share, rank.device, folder)
         pipe.send(rank.count_blocks())
         (runner,), shared = rank.runners, pipe.recv()
         rank.start(shared[0](*shared[1]) if shared else _mapped(memory, runner.block_bytes))
@@ -150,13 +147,21 @@ def _follow(pipe: Connection, memory: int) -> None:
         runner.sample(pipe.recv())
 
 
+def _die_with_parent(folder: str) -> None:
+    os.read(sys.stdin.fileno(), 1)  # nothing is ever written: it returns when the parent has gone
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def _main(pipe: Connection, memory: int, folder: str) -> None:
+    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
+    with suppress(EOFError, ConnectionError):
+        try:
+            _follow(pipe, memory, folder)
+        except UserError as error:
+            pipe.send(error)
+    _die_with_parent(folder)
+
+
 if __name__ == "__main__":
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    parent = Connection(int(sys.argv[1]))
-    try:
-        _follow(parent, int(sys.argv[2]))
-    except UserError as error:
-        parent.send(error)
-        _die_with_parent()
-    except (EOFError, ConnectionError):
-        os._exit(1)
+    _main(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -1,5 +1,6 @@
 """Several ranks, each a real process, compute what one does."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -95,11 +96,14 @@ def test_idle_ranks_listen_on_loopback_and_die_together(tmp_path, victim):
         "compute = load(sys.argv[1], ranks=2); print(flush=True); input()"
     )
     command = [sys.executable, "-c", script, save_checkpoint(tmp_path)]
-    with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+    env = os.environ | {"TMPDIR": str(tmp_path)}
+    with psutil.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         first.stdout.readline()
         ranks = [first, *first.children()]
         assert len(ranks) == 2
+        assert any(tmp_path.glob("baton-ranks-*"))
         assert {link.laddr.ip for rank in ranks for link in rank.net_connections()} == {"127.0.0.1"}
         ranks[victim].kill()
         assert first.stdout.read() == b""  # both hold it open, so it ends when both have gone
         assert first.wait() != 0
+    assert not any(tmp_path.glob("baton-ranks-*"))
