@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from baton.client import CallError, Client
-from e2e.cluster import FORCED_HANDOFF, Cluster, clusterctl, wait_for
+from e2e.cluster import TINY, Cluster, clusterctl, wait_for
 from tests.cluster.redis_server import require
 
 KEY, OTHER_KEY, ADMIN_KEY = "sk-first-3f9a", "sk-second-77c1", "sk-admin-d04e"
@@ -32,7 +32,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(checkpoint, files):
-    settings = FORCED_HANDOFF | {
+    settings = TINY | {
         "access.api_keys_file": files / "keys",
         "access.tls_cert_file": files / "cert.pem",
         "access.tls_key_file": files / "key.pem",

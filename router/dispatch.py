@@ -361,7 +361,7 @@ class Dispatcher:
             prompt_len=len(request.prompt),
             params=params,
             cache_scope=request.cache_scope,
-            priority=request.priority,
+            priority=max(-1, min(request.priority, 1)),  # workers do not know tenants apart
         )
         split, suspicion = prefill is not decode, self._suspicion(choice)
         computing = request.hashes(prefill.greeting) if len(self.fleet.workers) > 1 else []

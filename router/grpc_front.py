@@ -40,6 +40,9 @@ _CODES = {
 _NOT_ADMIN = ("/baton.v1.Inference/", "/grpc.health.", "/grpc.reflection.")
 _INPUTS = ("prompt", "prompt_token_ids", "prompts", "messages")
 _MAX_DETAILS = 600  # characters; escaped, they must fit in 8 KB of metadata
+# gRPC accepts one call for each turn of the loop. Were all streams to write in the same turn, new
+# calls would queue for seconds on a busy router.
+_WRITES_PER_TURN = 4
 _TOKENS_PER_MESSAGE = 256  # with logprobs, well under the 4 MB that a client takes by default
 
 
@@ -72,6 +75,7 @@ class AdminGuard(grpc.aio.ServerInterceptor):
 class GrpcFront(InferenceServicer):
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access = service, access
+        self._turns = asyncio.Semaphore(_WRITES_PER_TURN)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (
@@ -93,6 +97,8 @@ class GrpcFront(InferenceServicer):
                         responses.append(response)
                 if not reply.unfinished:
                     responses[-1].usage.CopyFrom(pb.Usage(**asdict(reply.usage())))
+                async with self._turns:
+                    await asyncio.sleep(0)
                 for response in responses:
                     await context.write(response)
 

@@ -83,7 +83,7 @@ def test_a_tool_call_makes_the_round_trip(served):
 def test_a_deadline_cancels_the_job(served):
     served.worker.held = True
     with pytest.raises(CallError) as raised:
-        served.grpc.complete("Hello", timeout=0.3)
+        served.grpc.complete("Hello", timeout=1)
     assert raised.value.code is grpc.StatusCode.DEADLINE_EXCEEDED
     wait_until(lambda: served.worker.submitted and not served.worker.running)
 

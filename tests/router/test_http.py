@@ -63,7 +63,7 @@ def test_every_sampling_field_reaches_the_worker(served):
     [job] = served.worker.submitted
     assert {name: getattr(job.params, name) for name in common | extra} == common | extra
     assert (job.params.seed, job.params.logit_bias) == (5, ((17, -3.0),))
-    assert (job.params.stop_token_ids, job.priority) == ((9,), 3)
+    assert (job.params.stop_token_ids, job.priority) == ((9,), 1)
 
 
 def test_unset_and_null_fields_take_the_models_defaults_and_a_fresh_seed(served):
