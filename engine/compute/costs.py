@@ -16,7 +16,7 @@ def measure_costs(runner: Runner, local: ModelRunner) -> StepCosts:
     """`local` is `runner`, or its first rank."""
     capacity, on_gpu = local.capacity, local.model.device.type == "cuda"
     rows = min(capacity.rows, 32 if on_gpu else 8)
-    context = min(capacity.context_len, 4096 if on_gpu else 512)
+    context = min(capacity.context_len, 8192 if on_gpu else 512)
     _fill_rows(runner, local, rows, context)
 
     def seconds(segments: list[Segment], repeats: int = 2) -> float:
@@ -32,25 +32,28 @@ def measure_costs(runner: Runner, local: ModelRunner) -> StepCosts:
         return [Segment(row, 0, count, 1) for row, count in enumerate(counts) if count]
 
     sizes = local.layers.sizes
-    most = min(sizes[-1], rows * context, GRAPH_TOKENS if on_gpu else 64)
-    probes = [size for size in (sizes if on_gpu else (1, 8, 64)) if size < most] + [most]
-    times = [seconds(spread(size), 2 if size <= 640 else 1) for size in probes]
+    most = min(sizes[-1], rows * context) if on_gpu else min(sizes[-1], rows * context, 64)
+    probes = [size for size in (sizes if on_gpu else (1, 8)) if size < min(most, GRAPH_TOKENS + 1)]
+    probes.append(most)
+    times = [seconds(spread(size), 1 if 640 < size <= GRAPH_TOKENS else 2) for size in probes]
     times = np.minimum.accumulate(times[::-1])[::-1].tolist()  # noise only ever adds time
     listed = sizes if local.layers.padded else sorted({*probes, sizes[-1]})
     by_tokens = [
         (size, float(np.interp(size, probes, times)) * max(1, size / most)) for size in listed
     ]
 
-    far = seconds([Segment(row, context - 1, 1, 1) for row in range(rows)])
-    context_token_s = (far - seconds(spread(rows))) / (rows * context)
-    chunk = max(1, min(capacity.tokens, context // (16, 8)[on_gpu]))
-    late, early = (seconds([Segment(0, start, chunk, 1)]) for start in (context - chunk, 0))
-    pair_s = (late - early) / (chunk * max(1, context - chunk))
+    def attention_s(segments: int, count: int) -> float:
+        """For each (query, key) pair. Both steps have some context, so that they route alike."""
+        far = context - count
+        late, early = (
+            seconds([Segment(row, start, count, 1) for row in range(segments)])
+            for start in (far, far // 4)
+        )
+        return max((late - early) / max(1, segments * count * (far - far // 4)), _LEAST_S)
+
+    chunk = max(1, min(capacity.tokens, context // 16))
     return StepCosts(
-        tuple(by_tokens),
-        local.layers.padded,
-        max(context_token_s, _LEAST_S),
-        max(pair_s, _LEAST_S),
+        tuple(by_tokens), local.layers.padded, attention_s(rows, 1), attention_s(1, chunk)
     )
 
 
