@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.kernels import device
 from baton.kernels.fp8 import Fp8
-from baton.kernels.gpu import gated, rowwise
+from baton.kernels.gpu import rowwise
 from baton.kernels.gpu.fp8_product import fp8_product
 from baton.kernels.gpu.gemv import gemv
 from baton.kernels.weights import Activation, Linear, Norm
@@ -26,32 +26,29 @@ def rms_norm(x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, layer: Linear, add_to: Tensor | None = None) -> Tensor:
-    """The result has the weight's type, or that of `x` if the weight is FP8."""
-    weight, bias, activation = layer.weight, layer.bias, layer.activation
+    """The result has the weight's type, or that of `x` if it is FP8. `add_to` must not be `x`."""
+    weight, bias = layer.weight, layer.bias
     if len(x) == 1 and device.uses_triton(x):
         return gemv(x, layer, add_to)
     if isinstance(weight, Fp8):
         y = fp8_product(x, layer.norm, weight)
-        y = _gate(y if bias is None else y.add_(bias), activation)
+        y = y if bias is None else y.add_(bias)
     else:
         x = (x if layer.norm is None else rms_norm(x, layer.norm)).to(weight.dtype)
         if weight.is_mkldnn:
             y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-            y = _gate(y, activation)
-        elif bias is None and activation is None and add_to is not None:
+        elif bias is None and layer.activation is None and add_to is not None:
             return add_to.addmm_(x, weight.T, alpha=layer.scale)
-        elif bias is None and activation is not None and gated.pays(x, weight):
-            y = gated.gated_product(x, weight, activation)
         else:
-            y = _gate(F.linear(x, weight, bias), activation)
+            y = F.linear(x, weight, bias)
+    if layer.activation is not None:
+        y = _gate(y, layer.activation)
     if add_to is not None:
         return add_to.add_(y, alpha=layer.scale)
     return y if layer.scale == 1 else y.mul_(layer.scale)
 
 
-def _gate(y: Tensor, activation: Activation | None) -> Tensor:
-    if activation is None:
-        return y
+def _gate(y: Tensor, activation: Activation) -> Tensor:
     if device.uses_triton(y):
         return rowwise.gate(y, activation)
     gate, up = y.chunk(2, -1)

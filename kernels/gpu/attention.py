@@ -61,7 +61,7 @@ def _tilings(shape: Shape, itemsize: int, tokens: int) -> tuple[_Tiling, _Tiling
     rows = max(16, padded(shape.group + 2))  # two spare rows hold the new key and value
     narrow = _Tiling(rows, keys, 4, stages, 2 if roomy else 3, 128)
     if tokens == 1:  # small enough to run beside the next kernel's first programs
-        narrow = _Tiling(rows, keys, 8, 2, 3, 80)
+        narrow = _Tiling(rows, keys, 8, 2, 2, 96)
 
     rows = max(16, min(32 if itemsize == 4 else 128, 32768 // row_bytes))
     if rows < 128:
@@ -95,10 +95,8 @@ class TritonAttention:
         self._log_totals = cache.new_empty(size, dtype=torch.float32)
         self._tiles, rows = None, cache.numel() // shape.dim
         if wide.copied and rows < 2**31:
-            extent, strides = (
-                [rows - wide.keys + 1, wide.keys, shape.dim],
-                [shape.dim, shape.dim, 1],
-            )
+            extent = [rows - wide.keys + 1, wide.keys, shape.dim]  # as `pages.copy_run` reads it
+            strides = [shape.dim, shape.dim, 1]
             self._tiles = TensorDescriptor(cache, extent, strides, [1, wide.keys, shape.span])
 
     def __call__(

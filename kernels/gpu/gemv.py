@@ -70,7 +70,6 @@ def gemv(
         _gemv, (triton.cdiv(outputs * halves, rows), results),
         x, weight, scales, layer.bias, norm, chosen, shares, out, eps, float(layer.scale), shape,
         num_warps=min(16, max(4, rows * row_bytes // _WARP_BYTES)),
-        maxnreg=96 if weight.itemsize == 2 and inputs <= 4096 else 128,  # so 5 or 4 programs fit
     )  # fmt: skip
     return out
 

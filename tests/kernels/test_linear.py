@@ -57,11 +57,6 @@ def test_linear_matches(twins, tokens, outputs, inputs, bias, norm, activation, 
     twins.check(compute)
 
 
-def test_gating_matches_on_a_long_prompt(twins):
-    x, weight = twins.randn(2200, 72), twins.randn(2 * 136, 72, std=0.1)
-    twins.check(lambda put: linear(put(x), Linear(pack(put(weight)), activation="silu")))
-
-
 def uneven(rows, columns):
     """A matrix whose blocks differ in size, so that a misplaced scale shows."""
     sizes = (torch.rand(rows // 128 + 1, columns // 128 + 1) * 4).exp()

@@ -9,6 +9,8 @@ from baton.kernels.moe import mixture
 from baton.kernels.weights import Experts, Groups, Norm, pack, pack_each
 from tests.kernels.twins import Twins
 
+pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # padding, in the interpreter
+
 
 def block(twins, tokens, count, hidden, width):
     """The router reads each logit from one input, so that rounding cannot reorder the experts."""
