@@ -103,7 +103,10 @@ def save_checkpoint(folder, family="llama", *, seed=0, save_options=None, **conf
         noise = torch.randn(tensor.shape, generator=generator)
         if "norm" in name:
             gain = 1.5 if "q_norm" in name or "k_norm" in name else 1.0
-            tensor.copy_(gain - (family == "gemma3_text") + 0.1 * noise)
+            if family == "gemma3_text":  # its norms are stored less one
+                # Its large, tied embedding would otherwise have every token predict itself.
+                gain = (noise.sign() if name == "model.norm.weight" else gain) - 1
+            tensor.copy_(gain + 0.1 * noise)
         elif tensor.dim() == 1:
             tensor.copy_(0.2 * noise)
         else:

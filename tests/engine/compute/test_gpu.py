@@ -81,7 +81,8 @@ def test_fp8_loses_little_more_than_rounding_its_weights_and_kv_does(family, tmp
         exact, host, gpu = (torch.tensor([s.logprob for s in each.scores]) for (each,) in outputs)
         error, allowed = ((each - exact).abs().mean() for each in (gpu, host))
         print(f"{family} in chunks of {chunk}: {error:.4f}, on the CPU {allowed:.4f}")
-        assert error <= 2 * allowed
+        unrelated = (exact - exact.roll(1)).abs().mean()
+        assert error <= 1.5 * allowed < unrelated
 
 
 def test_a_pool_that_does_not_fit_is_refused(tmp_path):
