@@ -374,6 +374,7 @@ class Dispatcher:
             job.id, choice, decode, other_half, prefill, len(tokens), end, suspicion, computing
         )
         prefill.give(job.id, uncached)
+        self.fleet.add_churn(prefill, uncached)
         prefill.suspicion += suspicion
         decode_on, fetch_from = decode.id if split else None, lender.id if lender else None
         self._commands[prefill.id].append(Submit(job, decode_on=decode_on, fetch_from=fetch_from))

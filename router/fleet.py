@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import count
+from math import exp
 
 from baton.protocol.messages import Greeting, Load, Role, WorkerState
 from baton.router.prefix_index import PrefixIndex
@@ -28,6 +29,8 @@ class Worker:
     unreported_jobs: int = 0
     unreported_tokens: int = 0
     suspicion: float = 0.0  # the sum over its jobs that may be killing workers
+    churn: float = 0.0  # as of `churned_at`, on the fleet's clock of turnovers
+    churned_at: float = 0.0
 
     @property
     def alive(self) -> bool:
@@ -83,8 +86,9 @@ class Fleet:
         self.index = PrefixIndex(index_blocks)
         self.computing: dict[bytes, Worker] = {}  # blocks of the prompts being prefilled
         self.max_job_tokens: int | None = None  # what every worker takes; kept while none is linked
-        self._tokens_per_s = _UNMEASURED_TOKENS_PER_S
+        self.usual_tokens_per_s = _UNMEASURED_TOKENS_PER_S
         self._groups: list[Group] | None = None
+        self._turnovers = 0.0  # how many times prefills have filled the average pool
 
     def add(self, worker_id: str, greeting: Greeting, load: Load, now: float) -> Worker:
         slot = next(slot for slot in count() if slot not in self.by_slot)
@@ -108,7 +112,7 @@ class Fleet:
             self._groups = None
         worker.load = load
         worker.unreported_jobs = worker.unreported_tokens = 0
-        self._tokens_per_s = load.prefill_tokens_per_s or self._tokens_per_s
+        self.usual_tokens_per_s = load.prefill_tokens_per_s or self.usual_tokens_per_s
 
     def set_silent(self, worker: Worker, silent: bool) -> None:
         worker.silent = silent
@@ -116,7 +120,16 @@ class Fleet:
 
     def tokens_per_s(self, worker: Worker) -> float:
         """Its prefill rate. Until it has measured that, it is taken to be like the others."""
-        return worker.load.prefill_tokens_per_s or self._tokens_per_s
+        return worker.load.prefill_tokens_per_s or self.usual_tokens_per_s
+
+    def churn(self, worker: Worker) -> float:
+        """How fast new prefixes have lately gone through its cache. A fair share is about 1."""
+        return worker.churn * exp(worker.churned_at - self._turnovers)
+
+    def add_churn(self, worker: Worker, tokens: int) -> None:
+        pools = tokens / (worker.load.blocks.total * worker.greeting.block_size)
+        self._turnovers += pools / len(self.workers)
+        worker.churn, worker.churned_at = self.churn(worker) + pools, self._turnovers
 
     @property
     def groups(self) -> list[Group]:

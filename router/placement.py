@@ -158,7 +158,11 @@ class _Search:
                 if fetch_s < gain / rate:
                     lender, read_s, held = self._lender, fetch_s, held + gain
         uncached = self._demand.tokens - held
-        cost_s = worker.backlog_tokens / rate + _WORK_WEIGHT * (uncached / rate + read_s)
+        cost_s = (worker.backlog_tokens + uncached) / rate + _WORK_WEIGHT * read_s
+        # Computing also delays later requests and evicts their prefixes. Priced by the worker's own
+        # rate, all of it would go to the fastest worker, and the other caches would stand empty.
+        work_s = uncached / self._fleet.usual_tokens_per_s
+        cost_s += _WORK_WEIGHT * work_s * (1 + self._fleet.churn(worker)) / 2
         cost_s += worker.suspicion * self._targets.first_token_s * _WORK_WEIGHT
         return _Option(cost_s, Route(worker, worker, uncached, lender))
 
