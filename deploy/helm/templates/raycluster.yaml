@@ -21,6 +21,10 @@ autoscalerOptions:
     - {name: RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER, value: "0"}  # it needs only the head, on loopback
   volumeMounts: {{- include "baton.rayMounts" . | nindent 4 }}
 headGroupSpec:
+  # A fixed address. KubeRay's default is a name that vanishes with the head, and after failed
+  # look-ups Ray's clients take up to two minutes to notice a new one.
+  headService:
+    spec: {type: ClusterIP, publishNotReadyAddresses: true}
   rayStartParams:
     {{- include "baton.rayParams" . | nindent 4 }}
     num-cpus: "0"
