@@ -21,10 +21,23 @@ def check_platform() -> None:
         raise UserError("Workers move KV with NIXL, which is not installed: pip install nixl")
 
 
-def check_fronts(settings: Settings) -> None:
+def reserve_fronts(settings: Settings) -> list[socket.socket]:
+    """Check the router's keys and ports. Keep the ports from Ray, which picks its own at random.
+
+    A socket that is bound but does not listen still lets the router bind.
+    """
     check_access(settings)
-    with listen(settings, "HTTP", settings.http_port), listen(settings, "gRPC", settings.grpc_port):
-        pass
+    with (
+        listen(settings, "HTTP", settings.http_port) as http,
+        listen(settings, "gRPC", settings.grpc_port) as grpc,
+    ):
+        addresses = [(front.family, front.getsockname()) for front in (http, grpc)]
+    holders = []
+    for family, address in addresses:
+        holders.append(holder := socket.socket(family))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(address)
+    return holders
 
 
 def check_ray_address(address: str) -> None:

@@ -163,7 +163,7 @@ def doctor(
     address: Address = DEFAULT_ADDRESS,
     ca_file: CaFile = None,
 ) -> None:
-    """Check a running cluster's workers and links, and whether this host can run a model."""
+    """Check a cluster's workers and links, or this host."""
     from baton.cluster.doctor import examine
 
     settings = _settings(config, assignments, model=model, random_weights=random_weights or None)

@@ -49,8 +49,8 @@ class Server:
             raise UserError(f"A {source} that runs alone needs --redis-url to find the others.")
         if controller:
             checks.check_platform()
-        if router:
-            checks.check_fronts(settings)
+        for holder in checks.reserve_fronts(settings) if router else ():
+            self._cleanup.enter_context(holder)
         if controller and settings.ray_address:
             checks.check_ray_address(settings.ray_address)
         self._store = _open_store(settings)
