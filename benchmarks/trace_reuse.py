@@ -26,6 +26,8 @@ from baton.router.placement import Placement, RoundRobin
 from baton.simulation.network import Network
 
 PROFILE = Path(__file__).with_name("h100-qwen3-8b.json")
+# For shrunken prompts, which a decode worker would otherwise keep and no worker would fetch.
+SMALL_ROUTING = {"disaggregate": "always", "fetch_tokens": 8}
 TARGETS = Targets.of(2, 0.015, None, 0.9)
 PREFILL_WORKERS, DEVICE_TOKENS, HOST_TOKENS = 8, 400_000, 1_000_000
 LINK_BYTES_PER_S = 25e9  # 200 Gb/s RDMA between hosts
@@ -33,10 +35,14 @@ SMALL_VOCAB_SIZE = 500
 
 
 def simulate(
-    traffic: Traffic, pools: Pools, profile: Profile, placement: Placement | None = None
+    traffic: Traffic,
+    pools: Pools,
+    profile: Profile,
+    settings: Settings,
+    placement: Placement | None = None,
 ) -> Summary:
     network = Network(kv_bytes_per_s=profile.link_bytes_per_s or LINK_BYTES_PER_S)
-    replay = Replay(pools, profile.hardware, network, Settings(), placement)
+    replay = Replay(pools, profile.hardware, network, settings, placement)
     with progress_bar("simulating", len(traffic.arrivals)) as advance:
         return summarize(replay.run(traffic, advance), TARGETS)
 
@@ -58,13 +64,15 @@ def against_round_robin(args: argparse.Namespace) -> dict[str, Summary]:
         if not args.decode:
             prompts = [replace(arrival, output_tokens=1) for arrival in traffic.arrivals]
             traffic = replace(traffic, arrivals=prompts)
-        rows[f"{speed:g}x, Baton"] = simulate(traffic, pools, profile)
-        rows[f"{speed:g}x, round-robin"] = simulate(traffic, pools, profile, RoundRobin())
+        rows[f"{speed:g}x, Baton"] = simulate(traffic, pools, profile, Settings())
+        rows[f"{speed:g}x, round-robin"] = simulate(
+            traffic, pools, profile, Settings(), RoundRobin()
+        )
     return rows
 
 
 def against_cluster(args: argparse.Namespace) -> dict[str, Summary]:
-    """Replay on a cluster with empty caches and default routing, and simulate that cluster."""
+    """Replay on a cluster that has empty caches and `SMALL_ROUTING`, and simulate it."""
     speed = args.speed[0] if args.speed else 1
     traffic = Trace(
         path=args.trace, speed=speed, seconds=args.seconds, shrink=args.shrink
@@ -79,10 +87,11 @@ def against_cluster(args: argparse.Namespace) -> dict[str, Summary]:
     real, remote = uvloop.run(replay()), Remote(args.address, None)
     roles = Counter(row.role for row in remote.status().workers)
     pools, profile = Pools(roles["prefill"], roles["decode"]), fetch_profile(remote)
+    settings = Settings(routing=SMALL_ROUTING)
     return {
         "real": real,
-        "simulated": simulate(traffic, pools, profile),
-        "simulated round-robin": simulate(traffic, pools, profile, RoundRobin()),
+        "simulated": simulate(traffic, pools, profile, settings),
+        "simulated round-robin": simulate(traffic, pools, profile, settings, RoundRobin()),
     }
 
 

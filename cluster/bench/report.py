@@ -16,7 +16,6 @@ from baton.protocol.errors import UserError
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 _HEADINGS = (
-    "requests",
     "prompt\ntok/s",
     "output\ntok/s",
     "cached",
@@ -62,7 +61,6 @@ def print_table(heading: str, summaries: Mapping[str, Summary]) -> None:
     for name, it in summaries.items():
         table.add_row(
             Text(name),
-            f"{it.requests:,}",
             f"{it.prompt_tokens_per_s:,.0f}",
             f"{it.output_tokens_per_s:,.0f}",
             f"{it.cached_share:.1%}",

@@ -67,18 +67,24 @@ class Sizing:
         return self.attempt(pools).summary.met
 
     def _separate(self, start: Pools, most: int) -> None:
-        """Grow the pool that causes more misses until the targets are met, then trim each."""
-        prefill, decode = start
+        """Grow the pool that causes more misses until the targets are met, then trim each.
+
+        No size cures some misses, so a pool's misses count for less each time that it grows.
+        """
+        (prefill, decode), prefill_turns, decode_turns = start, 1, 1
         if prefill + decode > most:
             return
         while not (trial := self.attempt(Pools(prefill, decode))).summary.met:
             if not (room := most - prefill - decode):
                 return
             prompt, smooth, _ = self._demand.ceilings(trial.stretch, self._targets)
-            if prompt - trial.summary.prompt_share > smooth - trial.summary.smooth_share:
+            late, rough = prompt - trial.summary.prompt_share, smooth - trial.summary.smooth_share
+            if late / prefill_turns > rough / decode_turns:
                 prefill += min(room, math.ceil(_GROWTH * prefill))
+                prefill_turns += 1
             else:
                 decode += min(room, math.ceil(_GROWTH * decode))
+                decode_turns += 1
         prefill = fewest(lambda n: self._meets(Pools(n, decode)), prefill, prefill) or prefill
         fewest(lambda n: self._meets(Pools(prefill, n)), decode, decode)
 
