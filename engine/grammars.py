@@ -94,7 +94,7 @@ class Grammars:
         fill_next_token_bitmask_par(
             self._threads, [(s.matcher, i) for _, s, i in constrained], table
         )
-        masks = {}
+        masks: dict[int, TokenMask] = {}
         for seq, state, first in constrained:
             count = 1 + _mask_draft(state.matcher, step.drafts.get(seq, []), table, first + 1)
             if state.matcher.is_error():

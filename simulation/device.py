@@ -1,6 +1,6 @@
 """A device that computes nothing, and takes as long over it as measured costs say."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ class Device:
         self.timeline = timeline
         self.hardware = hardware
         self.blocks = hardware.host_blocks
-        self.wake = lambda: None
+        self.wake: Callable[[], None] = lambda: None
         self._thread_s = 0.0
         self._free_s = 0.0  # when the launched steps will have ended
         self._plan = StepPlan()
