@@ -21,9 +21,12 @@ CHART_SETTINGS = {
 Schema = dict[str, Any]
 
 
-def table(*, partial: bool = False, **properties: Schema) -> Schema:
-    required = {} if partial else {"required": list(properties)}
-    return {"type": "object", "additionalProperties": False, **required, "properties": properties}
+def some_of(**properties: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": properties}
+
+
+def table(**properties: Schema) -> Schema:
+    return some_of(**properties) | {"required": list(properties)}
 
 
 def count(least: int, most: int = 1024) -> Schema:
@@ -61,10 +64,10 @@ def values() -> Schema:
     name = text(r"|[a-z0-9][-.a-z0-9]*")
     size = text(r"[0-9]+(\.[0-9]+)?([kMGT]|[KMGT]i)")
     amounts = mapping({"type": ["string", "number"], "pattern": r"^[0-9.]+([mkMGT]|[KMGT]i)?$"})
-    resources = table(partial=True, requests=amounts, limits=amounts, claims=objects)
+    resources = some_of(requests=amounts, limits=amounts, claims=objects)
     variables = mapping(text()) | {"propertyNames": text("[A-Za-z_][A-Za-z0-9_]*")}
     secret = table(existingSecret=name)
-    pods = {
+    pods: dict[str, Schema] = {
         "perPod": count(1, 64),
         "minPods": count(0),
         "maxPods": count(1),
@@ -94,8 +97,8 @@ def values() -> Schema:
         env=variables,
         workers=table(
             **pods,
-            prefill=table(partial=True, **pods),
-            decode=table(partial=True, **pods),
+            prefill=some_of(**pods),
+            decode=some_of(**pods),
             idleSeconds=count(0, 86_400),
             handoverSeconds=count(0, 86_400),
             minAvailable=count(0),

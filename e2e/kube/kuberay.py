@@ -90,6 +90,9 @@ def build_pod(cluster, group):
         params |= {"dashboard-host": "0.0.0.0", "no-monitor": "true"}
         params["redis-password"] = "$REDIS_PASSWORD"
         ray["env"] += [{"name": "REDIS_PASSWORD", **tolerance["redisPassword"]}]
+        if user := tolerance.get("redisUsername"):
+            params["redis-username"] = "$REDIS_USERNAME"
+            ray["env"] += [{"name": "REDIS_USERNAME", **user}]
         ray["env"] += _values(
             RAY_REDIS_ADDRESS=tolerance["redisAddress"],
             RAY_external_storage_namespace=cluster["metadata"]["uid"],

@@ -114,7 +114,8 @@ def _ingress(pod, pods, policies):
             port = f"tcp dport {{ {', '.join(ports)} }}" if ports else ""
             yield f"ip daddr {address} {source} {port} accept"
     if own:
-        yield f"ip daddr {address} reject with icmp type admin-prohibited"
+        yield f"ip daddr {address} meta l4proto tcp reject with tcp reset"
+        yield f"ip daddr {address} drop"
 
 
 def _peers(peer, namespace, pods):

@@ -37,7 +37,7 @@ class Pod(threading.Thread):
         self.metadata, self.spec = manifest["metadata"], manifest["spec"]
         self.name, self.namespace = self.metadata["name"], self.metadata["namespace"]
         self.folder = folder / self.name
-        self.folder.mkdir()
+        self.folder.mkdir(exist_ok=True)  # a StatefulSet uses its names again
         self.ip = network.add_pod(self.name)
         self.containers = []
         self.deleted = threading.Event()

@@ -75,10 +75,8 @@ class Story:
 
     def workers_log_to_their_pod(self):
         [pod] = self.node.pods("blue", "worker")
-        lines = [line for line in pod.containers[0].log().splitlines() if line.startswith("{")]
-        assert {json.loads(line)["source"] for line in lines} == {
-            row["id"] for row in self.workers("blue")
-        }
+        sources = {line["source"] for line in logged(pod, "Serving")}
+        assert sources == {row["id"] for row in self.workers("blue")}
 
     def a_scale_adds_a_pod(self):
         self.ctl("blue", "scale", "--decode", "2", "--wait")
@@ -124,7 +122,9 @@ class Story:
             self.node.pods("blue", component)[0]
             for component in ("router", "worker", "controller", "redis")
         )
-        [stranger] = self.node.pods("green", "redis")
+        [stranger] = self.node.wait(
+            lambda: [pod for pod in self.node.pods("green", "redis") if pod.ready], "another pod"
+        )
 
         def reaches(source, target, port):
             script = f"(: </dev/tcp/{target.ip}/{port}) && echo open || true"
@@ -152,7 +152,7 @@ class Story:
         with self.traffic.busy():
             self.evict(leaving)
             self.node.wait(lambda: not leaving.is_alive(), "the pod stopping")
-        assert '"Draining"' in leaving.containers[0].log()
+        assert logged(leaving, "Draining")
         assert self.metric("blue", "baton_failovers_total", cause="lost") == 0
         assert len(self.workers("blue")) == 2
         try:
@@ -180,11 +180,11 @@ class Story:
     def an_outdated_pod_serves_until_its_replacement_does(self):
         [old] = self.node.pods("green", "worker")
         self.kubectl("delete", "pod", old.name, "--wait=false")
-        while old.is_alive():
-            assert self.workers("green"), "for a time, no worker served"
-            time.sleep(1)
-        [worker] = self.workers("green")
-        assert worker["node"] != old.ip and not worker["outdated"]
+        self.node.wait(lambda: not old.is_alive(), "the old pod stopping")
+        [worker] = self.node.wait(lambda: self.workers("green"), "the new worker")
+        [new] = (pod for pod in self.node.pods("green", "worker") if pod.ip == worker["node"])
+        assert not worker["outdated"]
+        assert logged(new, "Serving")[0]["time"] < logged(old, "Draining")[0]["time"]
 
     def traffic_moves_back_and_the_second_release_goes(self):
         with self.traffic.busy():
@@ -262,6 +262,12 @@ class Story:
         samples = (sample for family in families for sample in family.samples)
         [value] = (s.value for s in samples if s.name == name and s.labels == labels)
         return value
+
+
+def logged(pod, start):
+    """The JSON lines on its stdout whose message starts so."""
+    lines = (line for line in pod.containers[0].log().splitlines() if line.startswith("{"))
+    return [line for line in map(json.loads, lines) if line["message"].startswith(start)]
 
 
 def main(folder, checkpoint):

@@ -186,7 +186,7 @@ def test_limiting_the_clients_still_admits_the_test_and_prometheus():
 def test_the_image_has_the_whole_package_and_the_charts_user_and_version():
     ignored = (ROOT / ".dockerignore").read_text().split()
     needed = [path.resolve().relative_to(ROOT.resolve()) for path in (ROOT / "baton").iterdir()]
-    for path in (*needed, PurePath("pyproject.toml"), PurePath("README.md")):
+    for path in (*needed, *map(PurePath, ("pyproject.toml", "constraints.txt", "README.md"))):
         assert not any(PurePath(path.parts[0]).match(pattern) for pattern in ignored), path
     pod = render()["Deployment", "blue-router"]["spec"]["template"]["spec"]
     assert f"\nUSER {pod['securityContext']['runAsUser']}\n" in (ROOT / "Dockerfile").read_text()
