@@ -1,5 +1,6 @@
 """The calls of `baton.v1.Inference`, blocking and async. Keywords are the request's own fields."""
 
+import json
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from pathlib import Path
@@ -23,8 +24,15 @@ def _request(kind: Any, prompt: Prompt, fields: dict[str, Any]) -> Any:
         name = "prompt_token_ids"
     if isinstance(fields.get("stop"), str):  # protobuf would make a stop of each character
         fields["stop"] = [fields["stop"]]
+    constraint = fields.get("structured_outputs")
+    if isinstance(constraint, Mapping) and isinstance(constraint.get("json"), Mapping):
+        fields["structured_outputs"] = {**constraint, "json": json.dumps(constraint["json"])}
+    return _message(kind, **{name: prompt}, **fields)
+
+
+def _message(kind: Any, **fields: Any) -> Any:
     try:
-        return kind(**{name: prompt}, **fields)
+        return kind(**fields)
     except (TypeError, ValueError) as error:
         raise UserError(f"not a valid {kind.__name__}: {error}") from None
 
@@ -90,7 +98,7 @@ class Client(_Base):
             return list(self._stub.Tokenize(request, metadata=self._metadata).tokens)
 
     def detokenize(self, tokens: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(tokens=tokens)
+        request = _message(pb.DetokenizeRequest, tokens=tokens)
         with self._connection.errors():
             return str(self._stub.Detokenize(request, metadata=self._metadata).prompt)
 
@@ -131,7 +139,7 @@ class AsyncClient(_Base):
             return list((await self._stub.Tokenize(request, metadata=self._metadata)).tokens)
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        request = pb.DetokenizeRequest(tokens=tokens)
+        request = _message(pb.DetokenizeRequest, tokens=tokens)
         with self._connection.errors():
             return str((await self._stub.Detokenize(request, metadata=self._metadata)).prompt)
 

@@ -26,6 +26,17 @@ class Connection:
     key: str | None = field(default=None, repr=False)
     tls: bool | str | Path = False  # True trusts the usual authorities; a path, that PEM file
 
+    def __post_init__(self) -> None:
+        if self.key and not (self.key.isascii() and self.key.strip().isprintable()):
+            raise UserError("gRPC can send only keys of printable ASCII characters")
+
+    @property
+    def unreachable(self) -> str:
+        return (
+            f"No router answers at {self.address}. Check that it runs, that this is its gRPC port, "
+            "and that its CA file is given if it uses TLS."
+        )
+
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return (("authorization", f"Bearer {self.key.strip()}"),) if self.key else ()
@@ -50,7 +61,7 @@ class Connection:
             trailers = {key: value for key, value in call.trailing_metadata() or ()}  # noqa: C416
             message, pushback = call.details(), trailers.get("grpc-retry-pushback-ms")
             if call.code() is grpc.StatusCode.UNAVAILABLE and "x-request-id" not in trailers:
-                message = f"cannot reach a router at {self.address}: {message}"
+                message = self.unreachable
             retry_after_s = int(pushback) / 1000 if pushback else None
             raise CallError(message, call.code(), retry_after_s) from None
 
@@ -59,4 +70,6 @@ class Connection:
             roots = None if isinstance(self.tls, bool) else Path(self.tls).read_bytes()
         except OSError as error:
             raise UserError(f"cannot read the certificate {self.tls}: {error.strerror}") from None
+        if roots is not None and b"-----BEGIN CERTIFICATE-----" not in roots:
+            raise UserError(f"{self.tls} holds no PEM certificate")
         return grpc.ssl_channel_credentials(roots)

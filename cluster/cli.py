@@ -336,6 +336,8 @@ def node_drain(
 
 def main() -> None:
     try:
+        if any(0xD800 <= ord(letter) < 0xE000 for letter in "".join(sys.argv[1:])):
+            raise UserError("An argument is not UTF-8 text.")
         app(prog_name="clusterctl")
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -49,12 +49,24 @@ def load_settings(
         raise UserError("\n".join(_explain(error) for error in invalid.errors())) from None
 
 
+class _EachKeyOnce(yaml.SafeLoader):
+    """PyYAML would keep only the last of two sections with one name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise ValueError(f"{key.value} is given again on line {key.start_mark.line + 1}")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
 def _from_file(path: Path) -> Iterator[tuple[str, Any]]:
     try:
-        tree = yaml.safe_load(path.read_bytes())
+        tree = yaml.load(path.read_bytes(), _EachKeyOnce)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict | None):
         raise UserError(f"{path} must hold settings by name, such as `prefill: 2`.")
@@ -112,6 +124,8 @@ def _known(key: str, where: str) -> str:
 def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "string_type":
+        message += "; put it in quotes"
     if key in _FIELDS and "Secret" not in str(_FIELDS[key].annotation):
         return f"Bad setting {key}={error['input']!r}: {message}"
     return f"Bad setting {key}: {message}" if key else message

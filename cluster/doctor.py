@@ -77,6 +77,8 @@ def examine_cluster(status: ClusterStatus) -> Iterator[Finding]:
                 f"{row.id} serves on {row.device}, in {row.kv_blocks.total} KV blocks.",
             )
     ready = [row for row in status.workers if row.state == "ready"]
+    if not ready:
+        yield Verdict.FAIL, "No worker is ready, so requests wait. `clusterctl scale` adds some."
     for source in (row for row in ready if row.role == "prefill"):
         for reader in (row for row in ready if row.role == "decode" and row.id != source.id):
             yield _examine_link(source, reader)

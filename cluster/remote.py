@@ -124,8 +124,5 @@ class Remote:
                 return method(request, timeout=_CALL_S, metadata=self._connection.metadata)
         except CallError as error:
             if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                raise Unreachable(
-                    f"No router answers at {self._connection.address}. Check that it runs, that "
-                    "--address is its gRPC port, and that --ca-file is given if it uses TLS."
-                ) from None
+                raise Unreachable(self._connection.unreachable) from None
             raise

@@ -52,13 +52,16 @@ class HandoffReceiver:
             arrival.seq.tokens.append(token)
             self._start_if_whole(arrival)
 
-    def admit(self) -> None:
-        for arrival in self._arrivals.values():
-            seq = arrival.seq
-            reuse = len(seq.job.tokens)
-            waiting = arrival.granted and seq.row is None
-            if waiting and self._memory.admit(seq, reuse=reuse, all_at_once=True):
+    def admit(self, *, may_wait: bool) -> None:
+        """A worker that is lending may not wait for room, or two could wait on each other."""
+        for arrival in list(self._arrivals.values()):
+            seq, reuse = arrival.seq, len(arrival.seq.job.tokens)
+            if not arrival.granted or seq.row is not None:
+                continue
+            if self._memory.admit(seq, reuse=reuse, all_at_once=True):
                 self._host.load(seq, reuse, self._read)
+            elif not may_wait:
+                self._roster.give_back(seq, ReturnReason.HANDOFF)
 
     def forget(self, seq: Sequence) -> None:
         if self._arrivals.pop(seq.job.id, None) is not None:

@@ -216,3 +216,17 @@ def test_prompt_logprobs_do_not_depend_on_chunks_or_the_cache(checkpoint):
                 assert [entry.token_id for entry in reply.prompt_logprobs] == prompt[1:]
                 scores.append([entry.logprob for entry in reply.prompt_logprobs])
     assert scores[1:] == [pytest.approx(scores[0], abs=1e-3)] * 3
+
+
+def test_choices_share_one_prefill_also_when_the_prompt_is_scored(checkpoint):
+    with InProcess(checkpoint(), PREFILL + DECODE) as cluster:
+        fields = {
+            "prompt": random_prompt(161),
+            "n": 4,
+            "max_tokens": 2,
+            "echo": True,
+            "logprobs": 0,
+        }
+        choices = cluster.http.post("/v1/completions", json=fields).json()["choices"]
+        assert all(len(choice["logprobs"]["token_logprobs"]) > 161 for choice in choices)
+        assert cluster.total("prefill_tokens") == 161 + 3

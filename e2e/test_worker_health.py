@@ -45,3 +45,10 @@ def test_a_grammar_that_fails_on_the_worker_ends_only_its_request(checkpoint, mo
         with pytest.raises(CallError, match="the grammar cannot be used"):
             cluster.client.complete("x", max_tokens=99, structured_outputs={"regex": "[a-z]{50}"})
         assert count + sum(len(piece.token_ids) for piece in bystander) == 300
+
+
+def test_a_grammar_that_fixes_a_huge_text_is_followed_a_token_at_a_time(checkpoint):
+    with InProcess(checkpoint(), BOTH) as cluster:
+        constraint = {"regex": "a{100000000}"}
+        reply = cluster.client.complete("x", max_tokens=8, structured_outputs=constraint)
+        assert (set(reply.text), reply.finish_reason) == ({"a"}, "length")

@@ -104,6 +104,7 @@ class Grammars:
         return masks
 
     def _fail(self, seq: Sequence, why: str) -> None:
+        why = "no text can match it" if why.startswith("NoExtension") else why.partition("\n")[0]
         self._roster.end(seq, Failed(seq.job.id, f"the grammar cannot be used: {why}"))
 
 
@@ -115,9 +116,11 @@ def _mask_draft(matcher: LLMatcher, draft: list[int], table: TokenMask, first: i
     """
     if not draft:
         return 0
-    allowed = matcher.validate_tokens(draft)
     ahead = matcher.deep_copy()
-    for index, token in enumerate(draft[:allowed], first):
+    for count, token in enumerate(draft):
+        # The mask itself decides: `validate_tokens` refuses some tokens that masks allow.
+        if not table[first + count - 1, token // 32] >> (token % 32) & 1:
+            return count
         ahead.consume_token(token)
-        fill_next_token_bitmask(ahead, table, index)
-    return allowed
+        fill_next_token_bitmask(ahead, table, first + count)
+    return len(draft)

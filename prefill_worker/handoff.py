@@ -17,6 +17,7 @@ class HandoffSender:
         self._roster = roster
         self._memory = memory
         self._lender = lender
+        self.open = 0  # hand-offs whose blocks are lent
 
     def begin(self, seq: Sequence) -> None:
         """Open the lease. The first offer, even if empty, lets the reader reserve its blocks."""
@@ -24,11 +25,13 @@ class HandoffSender:
             return
 
         def ended(confirmed: bool) -> None:
+            self.open -= 1
             if confirmed:
                 self._roster.end(seq)
             else:
                 self._roster.give_back(seq, ReturnReason.HANDOFF)
 
+        self.open += 1
         self._lender.open(seq.job.id, seq.decode_on, [(self._memory.pool, seq.blocks)], ended)
         self._offer(seq)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from hashlib import sha256
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from baton.router.errors import Fault, RequestError
 from baton.router.listening import is_loopback, tls_context
 
 _log = logging.getLogger(__name__)
+
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 def _digest(key: str) -> bytes:
@@ -26,7 +29,8 @@ class Keys:
         try:
             self.digests = self._read()
         except (OSError, UnicodeError) as error:
-            raise UserError(f"cannot read the keys in {file}: {type(error).__name__}") from None
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
+            raise UserError(f"cannot read the keys in {file}: {cause}") from None
 
     def refresh(self) -> None:
         try:
@@ -38,8 +42,8 @@ class Keys:
 
     def _read(self) -> set[bytes]:
         text = self._file.read_text(encoding="utf-8-sig") if self._file else ""
-        lines = (line.strip() for line in text.splitlines())
-        return self._fixed | {_digest(line) for line in lines if line and line[0] != "#"}
+        lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
+        return self._fixed | {_digest(line) for line in lines if line}
 
 
 class Access:

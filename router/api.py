@@ -110,7 +110,13 @@ class Completion(Generation, kw_only=True):
 
 class Part(Struct):
     type: str
-    text: str = ""
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.type != "text":
+            raise ValueError(f"content of type {self.type[:32]!r} is not supported, only text")
+        if self.text is None:
+            raise ValueError("a text part needs `text`")
 
 
 class CalledFunction(Struct):
@@ -126,12 +132,16 @@ class Call(Struct):
 class Message(Struct):
     """Clients send replies back whole, so fields that are not known here are dropped."""
 
-    role: Annotated[str, Meta(pattern=r"^\w{1,32}$")]
+    role: Annotated[str, Meta(pattern=r"^\w{1,32}\Z")]
     content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs `content`")
 
 
 class Function(Struct, omit_defaults=True):
@@ -192,4 +202,4 @@ def parse(fields: JsonObject, kind: type[B]) -> B:
 
 
 def parse_generation(fields: JsonObject) -> Chat | Completion:
-    return parse(fields, Chat) if fields.get("messages") else parse(fields, Completion)
+    return parse(fields, Chat) if fields.get("messages") is not None else parse(fields, Completion)

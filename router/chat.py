@@ -74,11 +74,7 @@ class ChatTemplate:
     def _message(self, message: Message) -> JsonObject:
         content = message.content or ""
         if isinstance(content, list):
-            for part in content:
-                if part.type != "text":
-                    problem = f"content of type {part.type[:32]!r} is not supported, only text"
-                    raise RequestError(problem, param="messages")
-            content = "\n".join(part.text for part in content)
+            content = "\n".join(part.text or "" for part in content)
         fields = {name: value for name, value in msgspec.structs.asdict(message).items() if value}
         fields["role"] = "system" if message.role == "developer" else message.role
         fields["content"] = content

@@ -317,7 +317,8 @@ class Dispatcher:
         no_room_for = float("inf")  # this much suspicion, or more
         for choice in list(self._resuming):
             suspicion = self._suspicion(choice)
-            if choice.not_before > now or suspicion >= no_room_for:
+            scoring = choice.after and not (choice.after.output or choice.after.done)
+            if scoring or choice.not_before > now or suspicion >= no_room_for:
                 continue
             if route := self._route(choice, now):
                 del self._resuming[choice]
@@ -326,9 +327,12 @@ class Dispatcher:
                 no_room_for = suspicion
         while self.queue and (route := self._route((choices := self.queue.peek())[0], now)):
             self.queue.serve(choices[0].request)
-            for choice in choices:
-                self._start(choice, route, now)
-                route = route._replace(uncached=0)  # the others share the first one's prefill
+            self._start(choices[0], route, now)
+            for choice in choices[1:]:  # they share the first one's prefill
+                if choice.params.prompt_logprobs is None:
+                    self._start(choice, route._replace(uncached=0), now)
+                else:
+                    choice.after, self._resuming[choice] = choices[0], None
 
     def _route(self, choice: Choice, now: float) -> Route | None:
         demand = Demand(
@@ -336,7 +340,7 @@ class Dispatcher:
             tokens=len(choice.request.prompt) + len(choice.output),
             remaining=choice.params.max_tokens - len(choice.output),
             now=now,
-            resumed=choice.timing.attempts > 0,
+            resumed=choice.timing.attempts > 0 or choice.after is not None,
             local=choice.local,
             suspicion=self._suspicion(choice),
         )

@@ -16,6 +16,8 @@ MAX_SCHEMA_DEPTH = 64
 # One space, or one indented line break. Unbounded, a model can write whitespace for ever.
 _WHITESPACE = r"\x20|\x0A[\x20\x09]{0,32}"
 _LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|.')
+# Otherwise fixed text is tokenized ahead, and text that spells a control token becomes that token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 
 
@@ -70,9 +72,8 @@ def build_grammar(
             thought = f"(<[{added[THINK_OPEN]}]> {thought})?"
     elif thinking is Thinking.BEGUN:
         thought = json.dumps(THINK_CLOSE)
-    if rules or thought:
-        parts.insert(0, {"lark_grammar": "\n".join([f"start: {thought} ({reply})", *rules])})
-    return msgspec.json.encode({"grammars": parts}).decode()
+    whole = {"lark_grammar": "\n".join([_NO_FORCING, f"start: {thought} ({reply})", *rules])}
+    return msgspec.json.encode({"grammars": [whole, *parts]}).decode()
 
 
 def _answer(body: Generation) -> JsonObject | None:

@@ -194,6 +194,7 @@ def _body(request: pb.GenerateRequest | pb.TokenizeRequest) -> Chat | Completion
     elif "logprobs" in fields:
         fields |= {"logprobs": True, "top_logprobs": fields["logprobs"]}
     for message in fields.get("messages", ()):
+        message.setdefault("content", "")  # protobuf cannot tell empty from absent
         calls = message.get("tool_calls", ())
         message["tool_calls"] = [{"id": call.get("id", ""), "function": call} for call in calls]
     for index, tool in enumerate(fields.get("tools", ())):

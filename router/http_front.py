@@ -171,7 +171,8 @@ class HttpFront:
         await exchange.respond(encode({"prompt": text}))
 
     async def _completions(self, exchange: _Exchange, fields: JsonObject) -> None:
-        fields.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
+        if fields.get("max_tokens") is None:
+            fields["max_tokens"] = _DEFAULT_COMPLETION_TOKENS
         await self._generate(exchange, api.parse(fields, Completion))
 
     async def _chat(self, exchange: _Exchange, fields: JsonObject) -> None:

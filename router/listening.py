@@ -36,7 +36,7 @@ def listen(settings: RouterSettings, front: str, port: int) -> socket.socket:
         ) from None
     # Connections inherit these, so the kernel ends those whose client is gone or takes nothing.
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    stall_ms = int(settings.limits.client_stall_s * 1000)
+    stall_ms = min(int(settings.limits.client_stall_s * 1000), (1 << 31) - 1)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, stall_ms)
     return listener
 

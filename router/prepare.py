@@ -103,6 +103,10 @@ class Preparer:
     def _sampling(self, body: Chat | Completion, grammar: str | None) -> SamplingParams:
         self.check_tokens(body.stop_token_ids, "stop_token_ids")
         self.check_tokens(body.logit_bias, "logit_bias")
+        if grammar and not self._spec.stop_token_ids:
+            raise RequestError(
+                "this model has no stop token, which a constrained reply must end on"
+            )
         stops = set(body.stop_token_ids)
         if grammar or not body.ignore_eos:  # a finished grammar allows nothing else
             stops.update(self._spec.stop_token_ids)
@@ -148,9 +152,10 @@ def _max_tokens(body: Chat | Completion, prompt_len: int, limit: int) -> int:
     # Scoring a prompt samples one token, which is dropped.
     tokens = max(1, limit - prompt_len if wanted is None else wanted)
     if prompt_len + tokens > limit:
+        room = f" or set max_tokens to at most {limit - prompt_len}" * (prompt_len < limit)
         message = (
             f"the prompt's {prompt_len} tokens and {tokens} of output are over the limit of "
-            f"{limit} tokens; shorten the prompt or lower max_tokens"
+            f"{limit} tokens; shorten the prompt{room}"
         )
         raise RequestError(message, Fault.TOO_LONG, param="prompt")
     if body.min_tokens > tokens:

@@ -59,6 +59,7 @@ class Choice:
     job_id: int | None = None  # of the attempt under way
     crashes: int = 0  # workers lost under it since it last made real progress
     not_before: float = 0.0
+    after: "Choice | None" = None  # it starts once that one has scored the prompt for both
     local: bool = False  # a hand-off has failed, so it moves no more KV
 
 

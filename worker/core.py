@@ -200,7 +200,7 @@ class WorkerCore:
         step = Step()
         self._decode.schedule(step)
         self._streams = Step(tokens=step.tokens, context_tokens=step.context_tokens)
-        self._receiver.admit()
+        self._receiver.admit(may_wait=not self._sender.open)
         self._prefill.schedule(step, self._parts.clock())
         return step
 

@@ -44,7 +44,10 @@ def test_mistakes_are_user_errors(served):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        with Client(address) as client, pytest.raises(CallError, match=f"router at {address}"):
+        with (
+            Client(address) as client,
+            pytest.raises(CallError, match=f"router answers at {address}"),
+        ):
             client.complete("a")
 
 

@@ -78,3 +78,17 @@ def test_a_misspelt_variable_is_caught_but_other_programs_variables_are_not():
         load(env={"BATON_KV_BLOCK_SIZE": "16"})
     others = ["API_KEY", "ADMIN_KEY", "ADDRESS", "PORT", "SERVICE_HOST", "REDIS_PORT"]
     assert load(env={f"BATON_{name}": "x" for name in others}) == load()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv: {blocks: 4}\nkv: {block_size: 4}", "kv is given again on line 2"),
+        ("node: {revision: 2027-13-45}", "not valid YAML"),
+        ("node: {revision: 12}", "put it in quotes"),
+    ],
+)
+def test_a_file_that_would_be_misread_is_refused(tmp_path, text, message):
+    (config := tmp_path / "baton.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load(config=config)

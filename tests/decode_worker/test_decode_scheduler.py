@@ -129,3 +129,15 @@ def test_a_short_request_does_not_await_a_long_one_that_shares_its_opening():
     short = rig.start(text(40) + text(5, seed=2), 2)
     rig.finish(long, short)
     assert rig.times[short][-1] < 0.15 + rig.times[short][0] < rig.times[long][1]
+
+
+def test_two_workers_that_swap_roles_do_not_wait_on_each_others_blocks():
+    rig = Rig(PREFILL, DECODE, hardware={"blocks": 128})
+    choices = [rig.start(text(300, seed=9), 1), rig.start(text(300, seed=1), 4)]
+    rig.wait(0.002)
+    for worker, roles in zip(rig.workers, (DECODE, PREFILL), strict=True):
+        worker.core.roles = roles
+        worker.submit(lambda: None)
+    rig.run_until(lambda: rig.router.dispatcher.fleet.workers["w0"].load.roles == DECODE)
+    rig.finish(*choices, rig.start(text(300, seed=3), 4))
+    assert rig.timeline.now < 5

@@ -91,7 +91,7 @@ def test_each_key_opens_only_its_own_doors(folder, monkeypatch):
 
 def test_keys_rotate_without_a_restart_and_each_has_its_own_cache(folder, tmp_path):
     keys = tmp_path / "keys"
-    keys.write_bytes(b"\xef\xbb\xbfone\r\n\r\n# a note\r\n two \r\n")
+    keys.write_bytes(b"\xef\xbb\xbfone\r\n\r\n# a note\r\n two # of a team\r\n")
     with Served(folder, access={"api_keys_file": keys}) as served:
         for key, salt in [("one", ""), ("one", ""), ("one", "salt"), ("two", ""), ("two", "salt")]:
             assert status(served, key, cache_salt=salt) == 200

@@ -52,7 +52,9 @@ def test_overload_is_refused_with_a_hint_and_admitted_requests_finish(folder):
         admitted = [pool.submit(served.grpc.complete, "a", max_tokens=3) for _ in range(4)]
         wait_until(lambda: served.value("baton_waiting_choices") == 4)
         with pytest.raises(openai.RateLimitError) as http:
-            served.openai.chat.completions.create(model="tiny", messages=[{"role": "user"}])
+            served.openai.chat.completions.create(
+                model="tiny", messages=[{"role": "user", "content": ""}]
+            )
         assert http.value.response.headers["retry-after"] == "1"
         with pytest.raises(CallError) as rpc:
             served.grpc.complete("a")
@@ -153,7 +155,7 @@ def test_closing_tells_an_open_stream_that_it_did_not_finish(folder):
     with Served(folder) as served:
         served.worker.step_s = 0.01
         chunks = served.openai.chat.completions.create(
-            model="tiny", messages=[{"role": "user"}], stream=True
+            model="tiny", messages=[{"role": "user", "content": ""}], stream=True
         )
         next(chunks)
         run(served.router.close())

@@ -33,7 +33,7 @@ def vocabulary():
 
 
 def allowed(fields, texts, form=HERMES, thinking=Thinking.NO):
-    body = api.parse({"messages": [{"role": "user"}]} | fields, api.Chat)
+    body = api.parse({"messages": [{"role": "user", "content": ""}]} | fields, api.Chat)
     grammar = build_grammar(body, thinking, form, tool_tokenizer().get_added_vocab())
     assert LLMatcher.validate_grammar(grammar, vocabulary()) == ""
     matchers = (LLMatcher(vocabulary(), grammar, log_level=0) for _ in texts)
@@ -129,3 +129,20 @@ def test_a_slow_grammar_is_refused_and_the_next_one_is_served(served, monkeypatc
     assert "takes over 0.01 s to compile" in reply.json()["error"]["message"]
     served.grpc.complete("a", max_tokens=1, ignore_eos=True, structured_outputs={"regex": "b"})
     assert served.worker.submitted[0].params.stop_token_ids == (STOP_TOKEN,)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"choice": ["<|im_end|>x"]}, "<|im_end|>x"),
+        ({"regex": r"a<\|im_start\|>"}, "a<|im_start|>"),
+        ({"json": {"const": "<|im_end|>"}}, '"<|im_end|>"'),
+    ],
+)
+def test_fixed_text_that_spells_a_control_token_is_written_as_text(constraint, text):
+    body = api.parse({"prompt": "x", "structured_outputs": constraint}, api.Completion)
+    matcher, tokens = LLMatcher(vocabulary(), build_grammar(body, Thinking.NO, None, {})), []
+    while (token := matcher.compute_logit_bias().rindex(200)) != STOP_TOKEN:
+        assert matcher.consume_token(token)
+        tokens.append(token)
+    assert tool_tokenizer().decode(tokens, skip_special_tokens=True) == text

@@ -199,7 +199,7 @@ def test_the_model_is_listed_and_any_other_is_not_found(served):
         ({"prompt": [1, "a"]}, "prompt", "mixes"),
         ({"prompt": [5] * 40_961}, "prompt", "40961 tokens, over the limit of 40960"),
         ({"prompt": "é" * 2_000_000}, "prompt", "longer than the limit of 40960"),
-        ({"max_tokens": 40_960}, "prompt", "lower max_tokens"),
+        ({"max_tokens": 40_960}, "prompt", "max_tokens to at most"),
         ({"max_tokens": 0}, "max_tokens", "without echo"),
         ({"min_tokens": 17}, "min_tokens", "at most 16"),
         ({"temperature": -1}, "temperature", "which was -1"),
@@ -271,3 +271,20 @@ def test_metrics_count_requests_and_include_the_workers(served):
     assert served.value("baton_token_gap_seconds_count") == gaps + 6
     names = [family.name for family in served.scrape()]
     assert {"baton_fake", "baton_first_token_seconds"} <= set(names)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [{"contnet": "hello"}, {"content": [{"type": "text", "txt": "hello"}]}],
+)
+def test_a_message_whose_text_is_misnamed_is_not_answered_as_an_empty_one(served, message):
+    reply = served.http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user"} | message]}
+    )
+    assert reply.status_code == 400
+    assert "needs" in reply.json()["error"]["message"]
+
+
+def test_a_null_max_tokens_is_the_default(served):
+    served.http.post("/v1/completions", json={"prompt": "a", "max_tokens": None})
+    assert served.worker.submitted[0].params.max_tokens == 16
