@@ -62,12 +62,13 @@ def client(cluster):
         yield client
 
 
-def store(client, tier, **fields):
+def store(cluster, client, tier, **fields):
     """A prefix that the prefill worker can find only in that tier."""
     ask(client, [*(prefix := fresh()), 7], **fields)
     later = {"device": 0, "host": DEVICE_PREFIXES, "peer": DEVICE_PREFIXES + HOST_PREFIXES}[tier]
     for _ in range(later):
         ask(client, fresh(), max_tokens=1)  # too short to hand off, so the peer keeps what it has
+        wait_for(lambda: not cluster.metric("baton_kv_host_blocks", state="in_use"), "the copies")
     return prefix
 
 
@@ -78,7 +79,7 @@ def hits(cluster):
 
 @pytest.mark.parametrize("tier", TIERS)
 def test_output_is_the_same_from_each_tier(cluster, client, reference, tier):
-    prompt, before = store(client, tier) + fresh(9), hits(cluster)
+    prompt, before = store(cluster, client, tier) + fresh(9), hits(cluster)
     reply = ask(client, prompt)
     assert reply.token_ids == reference.greedy(prompt, OUTPUT)
     assert reply.usage.cached_tokens == PREFIX
@@ -87,7 +88,7 @@ def test_output_is_the_same_from_each_tier(cluster, client, reference, tier):
 
 @pytest.mark.parametrize("tier", TIERS)
 def test_no_tier_shares_a_prefix_between_keys_or_salts(cluster, client, tier):
-    prompt, before = store(client, tier, cache_salt="a") + fresh(9), hits(cluster)
+    prompt, before = store(cluster, client, tier, cache_salt="a") + fresh(9), hits(cluster)
     moved = cluster.metric("baton_kv_transfer_bytes_total")
     with Client(cluster.address, api_key="other-key") as stranger:
         replies = [ask(stranger, prompt, cache_salt="a"), ask(client, prompt, cache_salt="b")]
@@ -108,7 +109,7 @@ def test_a_next_turn_reuses_what_the_decode_worker_wrote(client, reference):
 
 
 def test_a_peer_that_is_killed_under_a_fetch_costs_only_time(cluster, client, reference):
-    prompt = store(client, "peer") + fresh(9)
+    prompt = store(cluster, client, "peer") + fresh(9)
     (peer,) = cluster.workers("decode")
     os.kill(peer["pid"], signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:

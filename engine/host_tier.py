@@ -59,17 +59,17 @@ class HostTier:
         self._copies.append((self._copier.to_device(targets, sources), loaded))
 
     def poll(self) -> None:
-        """Finish the copies that have ended, and start copying the blocks next to be evicted."""
-        if self._copier is None:
-            return
+        """Finish the copies that have ended."""
         for copy in [copy for copy in self._copies if copy[0].done()]:
             self._copies.remove(copy)
             future, finish = copy
             future.result()
             finish()
-        self._offload(self._copier)
 
-    def _offload(self, copier: Copier) -> None:
+    def offload(self) -> None:
+        """Start copying the blocks next to be evicted. Call it as soon as blocks were allocated."""
+        if (copier := self._copier) is None:
+            return
         device = self._memory.pool
         cooled = []
         for block, block_hash in device.cool(int(device.total * _RESERVE_SHARE) + 1):

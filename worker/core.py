@@ -202,6 +202,7 @@ class WorkerCore:
         self._streams = Step(tokens=step.tokens, context_tokens=step.context_tokens)
         self._receiver.admit(may_wait=not self._sender.open)
         self._prefill.schedule(step, self._parts.clock())
+        self.host.offload()
         return step
 
     def _read_step(self) -> bool:

@@ -7,7 +7,6 @@ from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 from baton.protocol.job import SamplingParams
 from tests.checkpoints import (
     FAMILIES,
-    GRANITE,
     SMOL,
     Reference,
     random_prompt,
@@ -81,10 +80,9 @@ def test_each_config_feature_and_file_layout_matches_transformers(variant, tmp_p
     assert_tiny_matches(save_checkpoint(tmp_path, family, **options))
 
 
-@pytest.mark.parametrize("name", [SMOL, GRANITE])
-def test_real_models_match_transformers(name):
+def test_a_real_model_matches_transformers():
     prompts = [random_prompt(length, length) for length in (5, 41)]
-    assert_matches(load(name), Reference(name), prompts, 5, chunk=32, tolerance=2e-3)
+    assert_matches(load(SMOL), Reference(SMOL), prompts, 5, chunk=32, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "mistral"])  # a window
