@@ -21,7 +21,7 @@ from baton.kernels.attention import plan_attention
 from baton.kernels.batch import expand
 from baton.kernels.cache import stored_width
 from baton.kernels.fp8 import E4M3, quantize
-from baton.kernels.linear import linear
+from baton.kernels.linear import mlp
 from baton.kernels.moe import mixture
 from baton.kernels.weights import Experts, Heads, Linear, Norm, pack
 
@@ -65,15 +65,14 @@ def time_us(run: Run) -> float:
     return statistics.median(times_ms) * 1e3 / (4 * COPIES)
 
 
-def mlp(tokens: int, hidden: int, width: int, fp8: bool = False) -> Case:
+def dense(tokens: int, hidden: int, width: int, fp8: bool = False) -> Case:
     x, out, gain = randn(tokens, hidden), randn(tokens, hidden), norm(hidden)
     ups = [randn(2 * width, hidden, std=0.02) for _ in range(COPIES)]
     downs = [randn(hidden, width, std=0.02) for _ in range(COPIES)]
     packed = [[pack(quantize(w)) if fp8 else pack(w) for w in stack] for stack in (ups, downs)]
 
     def ours(copy: int) -> None:
-        gated = linear(x, Linear(packed[0][copy], norm=gain, activation="silu"))
-        linear(gated, Linear(packed[1][copy]), add_to=out)
+        mlp(x, Linear(packed[0][copy], norm=gain, activation="silu"), Linear(packed[1][copy]), out)
 
     def peer(copy: int) -> None:
         gate, up = F.linear(F.rms_norm(x, [hidden], gain.weight), ups[copy]).chunk(2, 1)
@@ -145,11 +144,11 @@ def attention(segments: list[tuple[int, int]], latent: bool = False, fp8: bool =
 
 
 def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
-    yield "MLP 1,024 x 3,072, batch 1", partial(mlp, 1, 1024, 3072)
+    yield "MLP 1,024 x 3,072, batch 1", partial(dense, 1, 1024, 3072)
     for fp8, label in ((False, ""), (True, "FP8 ")):
-        for tokens in (1, 256, 8192):
+        for tokens in (1, 8, 64, 256, 8192):
             name = f"{label}MLP 4,096 x 12,288, batch {tokens:,}"
-            yield name, partial(mlp, tokens, 4096, 12288, fp8)
+            yield name, partial(dense, tokens, 4096, 12288, fp8)
         for tokens in (1, 64, 1024, 8192):
             yield f"{label}experts, batch {tokens:,}", partial(experts, tokens, fp8=fp8)
     for streams, context in ((1, 1024), (1, 32768), (64, 4096), (256, 1024)):

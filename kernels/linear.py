@@ -10,8 +10,8 @@ from torch import Tensor
 
 from baton.kernels import device
 from baton.kernels.fp8 import Fp8
-from baton.kernels.gpu import rowwise
-from baton.kernels.gpu.fp8_product import fp8_product
+from baton.kernels.gpu import rowwise, thin
+from baton.kernels.gpu.fp8_product import fp8_product, fused_mlp
 from baton.kernels.gpu.gemv import gemv
 from baton.kernels.weights import Activation, Linear, Norm
 
@@ -31,16 +31,28 @@ def linear(x: Tensor, layer: Linear, add_to: Tensor | None = None) -> Tensor:
     if len(x) == 1 and device.uses_triton(x):
         return gemv(x, layer, add_to)
     if isinstance(weight, Fp8):
-        y = fp8_product(x, layer.norm, weight)
-        y = y if bias is None else y.add_(bias)
+        return _finish(fp8_product(x, layer.norm, weight), bias, layer, add_to)
+    x = (x if layer.norm is None else rms_norm(x, layer.norm)).to(weight.dtype)
+    if weight.is_mkldnn:
+        y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    elif device.uses_triton(x) and thin.suits(x, weight):
+        return thin.product(x, weight, layer, add_to)
+    elif bias is None and layer.activation is None and add_to is not None:
+        return add_to.addmm_(x, weight.T, alpha=layer.scale)
     else:
-        x = (x if layer.norm is None else rms_norm(x, layer.norm)).to(weight.dtype)
-        if weight.is_mkldnn:
-            y = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        elif bias is None and layer.activation is None and add_to is not None:
-            return add_to.addmm_(x, weight.T, alpha=layer.scale)
-        else:
-            y = F.linear(x, weight, bias)
+        y = F.linear(x, weight, bias)
+    return _finish(y, None, layer, add_to)
+
+
+def mlp(x: Tensor, gate_up: Linear, down: Linear, add_to: Tensor) -> Tensor:
+    """A gated layer with a scale of 1, then a plain one with no norm. `add_to` may be `x`."""
+    if (y := fused_mlp(x, gate_up, down)) is not None:
+        return _finish(y, down.bias, down, add_to)
+    return linear(linear(x, gate_up), down, add_to)
+
+
+def _finish(y: Tensor, bias: Tensor | None, layer: Linear, add_to: Tensor | None) -> Tensor:
+    y = y if bias is None else y.add_(bias)
     if layer.activation is not None:
         y = _gate(y, layer.activation)
     if add_to is not None:

@@ -9,9 +9,12 @@ from baton.kernels import device
 from baton.kernels.gpu import routing, rowwise
 from baton.kernels.gpu.gemv import gemv
 from baton.kernels.gpu.grouped import grouped
+from baton.kernels.gpu.hopper import products
 from baton.kernels.gpu.launch import operands
 from baton.kernels.linear import linear, rms_norm
 from baton.kernels.weights import Experts, Linear, Matrix
+
+_SHORT_QUEUE = 64  # up to this many pairs for each expert, memory is the bound
 
 
 def mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor) -> Tensor:
@@ -37,8 +40,13 @@ def _triton_mixture(x: Tensor, experts: Experts, owners: Tensor, add_to: Tensor)
     chosen, shares = routing.route(logits, experts, held, owners, queues)
     if queues is None:
         return gemv(gemv(x, gate_up, None, chosen, shares), down, add_to, chosen)
-    y = grouped(grouped(x, gate_up, queues, shares), down, queues, shares)
-    rowwise.add_experts(y, chosen, add_to)
+    places = chosen  # each chosen expert gives way to the pair's row of `y`, and -1 stays
+    first, second, activation = gate_up.weight, down.weight, experts.activation
+    if places.numel() > _SHORT_QUEUE * held and products.suits(first, second):
+        y = products.mlps(x, first, second, activation, queues, places)
+    else:
+        y = grouped(grouped(x, first, activation, queues, places), second, None, queues, places)
+    rowwise.add_experts(y, places, shares, experts.scale, add_to)
     return add_to
 
 

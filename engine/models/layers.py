@@ -7,7 +7,7 @@ from baton.engine.models.architecture import LatentHeads, Mixture
 from baton.engine.models.scope import Scope
 from baton.engine.models.weights import Span, mapped
 from baton.kernels.attention import Attend, attend_latent
-from baton.kernels.linear import linear
+from baton.kernels.linear import linear, mlp
 from baton.kernels.moe import mixture
 from baton.kernels.weights import Experts, Groups, Latent, Linear, Matrix, Norm, pack, pack_each
 
@@ -81,7 +81,7 @@ class Mlp:
         )
 
     def __call__(self, x: Tensor, owners: Tensor, out: Tensor) -> None:
-        linear(linear(x, self.gate_up), self.down, out)
+        mlp(x, self.gate_up, self.down, out)
 
 
 class SparseMlp:

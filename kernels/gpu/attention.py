@@ -3,6 +3,7 @@
 A layer launches four kernels. The first rotates the wide tiles' tokens and stores their KV. One
 attention kernel then runs twice, side by side: for wide tiles, and for narrow ones, which rotate
 and store for themselves unless the cache is latent. The last merges tokens whose keys were split.
+In a large step on Hopper, the wide tiles go to `hopper.attention` instead.
 """
 
 import math
@@ -13,18 +14,19 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels import device, fp8
 from baton.kernels.batch import Batch
 from baton.kernels.cache import is_latent, row_width
 from baton.kernels.gpu import layout, pages, softmax
+from baton.kernels.gpu.hopper import attention as hopper
+from baton.kernels.gpu.hopper.rings import REGISTERS
 from baton.kernels.gpu.launch import launch, padded, prefetch, release, wait
 from baton.kernels.gpu.pages import Shape, key_page, load_rows, rotate_and_store
-from baton.kernels.gpu.softmax import blocks_at, sweep
+from baton.kernels.gpu.softmax import blocks_at, store_part, store_whole, sweep
 from baton.kernels.weights import Heads, Norm
 
-_MIXED_TOKENS = 1024  # a step up to this size is tiled for streams beside a chunk of prompt
+_MIXED_TOKENS = 512  # up to this size, a step leaves room for streams beside a chunk of prompt
 
 
 class _Tiling(NamedTuple):
@@ -34,7 +36,13 @@ class _Tiling(NamedTuple):
     stages: int
     resident: int  # programs on each processor
     registers: int | None = None  # the most for a thread, so that they fit
-    copied: bool = False  # whether the tensor copy engine fetches keys and values
+
+    @property
+    def programs(self) -> int:
+        return self.resident * device.gpu().processors
+
+
+_HOPPER = _Tiling(128, 128, 4, 1, 1, REGISTERS)  # what that kernel is written for
 
 
 def _shape(cache: Tensor, heads: Heads) -> Shape:
@@ -66,10 +74,6 @@ def _tilings(shape: Shape, itemsize: int, tokens: int) -> tuple[_Tiling, _Tiling
     rows = max(16, min(32 if itemsize == 4 else 128, 32768 // row_bytes))
     if rows < 128:
         return narrow, _Tiling(rows, keys, 4, 2, 2)
-    aligned = shape.block_size >= keys and shape.dim % 8 == 0 and shape.span >= 64
-    if tokens > _MIXED_TOKENS and roomy and aligned and not shape.fp8:
-        # Two programs fill a processor, and one multiplies while the other takes its softmax.
-        return narrow, _Tiling(rows, keys, 8, 2, 2, 128, copied=True)
     # This leaves room for a narrow program, whose loads overlap the wide one's arithmetic.
     return narrow, _Tiling(rows, keys, 8, stages, 1, 192)
 
@@ -79,13 +83,23 @@ class TritonAttention:
         self, batch: Batch, cache: Tensor, block_table: Tensor, heads: Heads, dtype: torch.dtype
     ) -> None:
         self._cache, self._table, self._heads = cache, block_table, heads
-        self._shape = shape = _shape(cache, heads)
-        self._tilings = narrow, wide = _tilings(shape, dtype.itemsize, len(batch.owners))
-        processors = device.gpu().processors
+        shape, tokens = _shape(cache, heads), len(batch.owners)
+        narrow, wide = _tilings(shape, dtype.itemsize, tokens)
+        group = shape.group
+        if tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
+            # It rotates its own queries, and the copy engine takes heads only in powers of two.
+            wide, group = _HOPPER, math.gcd(shape.group, 16)
+            shape = replace(shape, first_stored=shape.heads)
+            self._tiles = hopper.cache_tiles(cache, shape)
+        self._shape, self._tilings = shape, (narrow, wide)
+        self._shapes = (
+            replace(shape, narrow=True, rows=narrow.rows, keys=narrow.keys),
+            replace(shape, group=group, rows=wide.rows, keys=wide.keys),
+        )
         rules = layout.Rules(
-            layout.Cut(1, narrow.keys, narrow.resident * processors),
-            layout.Cut(wide.rows // shape.group, wide.keys, wide.resident * processors),
-            shape.heads // shape.group, shape.block_size, shape.window, not shape.tail,
+            layout.Cut(1, narrow.keys, narrow.programs, shape.heads // shape.group),
+            layout.Cut(wide.rows // group, wide.keys, wide.programs, shape.heads // group),
+            shape.block_size, shape.window, not shape.tail,
         )  # fmt: skip
         self._work = layout.divide(
             batch.segments, batch.positions, batch.owners, block_table, rules
@@ -93,34 +107,35 @@ class TritonAttention:
         size = (self._work.partials, shape.heads)
         self._partials = cache.new_empty(*size, shape.dim, dtype=torch.float32)
         self._log_totals = cache.new_empty(size, dtype=torch.float32)
-        self._tiles, rows = None, cache.numel() // shape.dim
-        if wide.copied and rows < 2**31:
-            extent = [rows - wide.keys + 1, wide.keys, shape.dim]  # as `pages.copy_run` reads it
-            strides = [shape.dim, shape.dim, 1]
-            self._tiles = TensorDescriptor(cache, extent, strides, [1, wide.keys, shape.span])
 
     def __call__(
         self, qkv: Tensor, layer: int, q_norm: Norm | None = None, k_norm: Norm | None = None
     ) -> Tensor:
         shape, work, tokens = self._shape, self._work, len(qkv)
         out = qkv.new_empty(tokens, shape.heads * shape.dim)
-        norms = (q_norm and q_norm.weight, k_norm and k_norm.weight, k_norm.eps if k_norm else 0.0)
-        inputs = (qkv, self._cache, work.tokens, self._heads.rotary, *norms, layer)
+        rotary, scale = self._heads.rotary, self._heads.scale * math.log2(math.e)
+        q_gains, k_gains = q_norm and q_norm.weight, k_norm and k_norm.weight
+        eps = k_norm.eps if k_norm else 0.0
+        inputs = (qkv, self._cache, work.tokens, rotary, q_gains, k_gains, eps, layer)
         outputs = (self._partials, self._log_totals, out)
         if tokens > 1 or shape.tail:
             heads = shape.heads if shape.tail else shape.heads + 2 * shape.kv_heads
-            grid = (tokens, triton.cdiv(heads, pages.STORE_HEADS.value))
+            grid = (tokens, triton.cdiv(heads - shape.first_stored, pages.STORE_HEADS.value))
             launch(
                 pages.store_tokens, grid, *inputs, shape, num_warps=2 if shape.span <= 128 else 4
             )
         for wide in (1, 0) if tokens > 1 else (0,):
-            tiling = self._tilings[wide]
+            tiling, tiled = self._tilings[wide], self._shapes[wide]
+            table = (self._table, self._table.stride(0))
+            common = (*table, work.items[wide], work.taken[wide], *outputs, scale)
+            kernel = _attend
+            arguments: tuple[object, ...] = (*inputs, *common, int(tokens > 1 and not wide))
+            if tiling is _HOPPER:
+                tiles = (hopper.query_tiles(qkv, tiled), self._tiles)
+                kernel = hopper.attend
+                arguments = (*tiles, work.tokens, rotary, q_gains, eps, layer, *common)
             launch(
-                _attend, (tiling.resident * device.gpu().processors,),
-                *inputs, self._tiles if wide else None, self._table, work.items[wide],
-                work.taken[wide], *outputs, self._table.stride(0),
-                self._heads.scale * math.log2(math.e), int(tokens > 1 and not wide),
-                replace(shape, narrow=not wide, rows=tiling.rows, keys=tiling.keys),
+                kernel, (tiling.programs,), *arguments, tiled,
                 num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
             )  # fmt: skip
         grid = (min(tokens, 256), triton.cdiv(shape.heads, softmax.MERGE_HEADS.value))
@@ -135,9 +150,9 @@ class TritonAttention:
 @triton.jit(do_not_specialize=["layer", "table_stride", "beside"])
 def _attend(
     Qkv: tl.tensor, Cache: tl.tensor, Tokens: tl.tensor, Rotary: tl.tensor, QNorm: tl.tensor,
-    KNorm: tl.tensor, eps: tl.tensor, layer: tl.tensor, Tiles: tl.tensor, Table: tl.tensor,
+    KNorm: tl.tensor, eps: tl.tensor, layer: tl.tensor, Table: tl.tensor, table_stride: tl.tensor,
     Items: tl.tensor, Taken: tl.tensor, Partials: tl.tensor, LogTotals: tl.tensor, Out: tl.tensor,
-    table_stride: tl.tensor, scale: tl.tensor, beside: tl.tensor, S: tl.constexpr,
+    scale: tl.tensor, beside: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """The wide kernel waits before it releases, so the narrow one runs `beside` it unwaiting.
 
@@ -147,7 +162,8 @@ def _attend(
     WIDTH: tl.constexpr = S.dim + S.tail
     STRIDE: tl.constexpr = (S.heads + (1 if S.tail else 2 * S.kv_heads)) * WIDTH
     STORES: tl.constexpr = S.narrow and not S.tail
-    lane, d = tl.arange(0, S.rows)[:, None], tl.arange(0, S.span)[None, :]
+    lanes, d = tl.arange(0, S.rows), tl.arange(0, S.span)[None, :]
+    lane = lanes[:, None]
     index, dealt, items = tl.program_id(0), tl.num_programs(0), tl.load(Items)
     if S.narrow and beside != 0:
         index, dealt = tl.atomic_add(Taken, 1, sem="relaxed"), 0
@@ -155,17 +171,11 @@ def _attend(
         wait()
     release()
     while index < items * GROUPS:
-        item = tl.load(Items + items - index // GROUPS)  # a prompt's longest tile is its last
-        token, part = (item // layout.MAX_PARTS).to(tl.int64), item % layout.MAX_PARTS
-        Tile = Tokens + token * layout.FIELDS
-        lead, size = tl.load(Tile + layout.POSITION), tl.load(Tile + layout.TILE_TOKENS)
-        first, runs = tl.load(Tile + layout.FIRST_KEYS), tl.load(Tile + layout.KEY_RUNS)
-        parts, partial = tl.load(Tile + layout.PARTS), tl.load(Tile + layout.PARTIAL)
-        Row = Table + tl.load(Tile + layout.ROW).to(tl.int64) * table_stride
-        begin = (first + runs * part // parts) * S.keys
-        end = tl.minimum((first + runs * (part + 1) // parts) * S.keys, lead + size)
-        kv_head = index % GROUPS // (GROUPS // S.kv_heads)
-        offset, head = lane // S.group, index % GROUPS * S.group + lane % S.group
+        token, first_head, row, lead, size, begin, end, parts, partial = layout.read_item(
+            Items, Tokens, index, S
+        )
+        Row, kv_head = Table + row * table_stride, first_head // (S.heads // S.kv_heads)
+        offset, head = lane // S.group, first_head + lane % S.group
         real = offset < size
 
         if STORES:
@@ -188,16 +198,15 @@ def _attend(
             q_tail = load_rows(Queries, real, 1, S) if S.tail else q
         position = lead if S.narrow else lead + offset
         y, log_total = sweep(
-            q, q_tail, Cache, Tiles, Row, kv_head, layer, begin, end, lead, position, scale, S
+            q, q_tail, Cache, Row, kv_head, layer, begin, end, lead, position, scale, S
         )
 
         if parts == 1:
-            at = Out + token * (S.heads * S.dim) + ((offset * S.heads + head) * S.dim + d)
-            tl.store(at, y, real & (d < S.dim))
+            store_whole(Out, y, lanes, d, first_head, size, token, S)
         else:
-            slot = (partial + offset * parts + part) * S.heads + head
-            tl.store(Partials + slot * S.dim + d, y, real & (d < S.dim))
-            tl.store(LogTotals + slot, log_total, real)
+            store_part(
+                Partials, LogTotals, y, log_total, lanes, d, first_head, size, parts, partial, S
+            )
         index = items * GROUPS
         if dealt < index:
             index = dealt + tl.atomic_add(Taken, 1, sem="relaxed")

@@ -12,7 +12,7 @@ from baton.kernels import device
 from baton.kernels.gpu.launch import launch, operands, padded, release, wait
 from baton.kernels.gpu.routing import SPACING, Queues
 from baton.kernels.gpu.rowwise import gated, quantize
-from baton.kernels.weights import Activation, Linear
+from baton.kernels.weights import Activation, Matrix
 
 
 class _Tiling(NamedTuple):
@@ -20,7 +20,6 @@ class _Tiling(NamedTuple):
     columns: int  # rows of the weight
     warps: int
     stages: int
-    persistent: bool = False  # a program for each processor, not for each tile
 
 
 @dataclass(frozen=True)
@@ -38,41 +37,35 @@ class _Shape:
     depth: int  # inputs in a tile
 
 
-def _tiling(queue: int, itemsize: int) -> _Tiling:
-    """For queues of this mean length. Short ones wait on memory, and long ones on arithmetic."""
-    if queue <= 8 or itemsize == 4:
-        return _Tiling(16, 64, 4, 4)
-    # FP8 pauses to scale each run of inputs, so it needs several programs on a processor.
-    if queue <= 64 or itemsize == 1 or device.gpu().capability != 90:
-        return _Tiling(64, 128, 4, 3)
-    return _Tiling(128, 256, 8, 4, persistent=True)
+def grouped(
+    x: Tensor, matrix: Matrix, activation: Activation | None, queues: Queues, places: Tensor
+) -> Tensor:
+    """The result holds the queues one after another, each from the start of a tile.
 
-
-def grouped(x: Tensor, layer: Linear, queues: Queues, shares: Tensor) -> Tensor:
-    """A gated layer takes a row for each token, and returns its queues' rows times their `shares`.
-
-    Any other takes those, and returns a row for each pair, unwritten if it is in no queue.
+    A gated layer takes a row for each token, and writes each queued pair's row of the result to
+    `places`, [tokens, top_k]. Any other takes such a result.
     """
-    weight, scales, scale_rows = operands(layer.weight)
-    (experts, weight_rows, inputs), pairs, gpu = weight.shape, shares.numel(), device.gpu()
-    halves, tiling = 2 if layer.activation else 1, _tiling(pairs // experts, weight.itemsize)
+    weight, scales, scale_rows = operands(matrix)
+    (experts, weight_rows, inputs), pairs, gpu = weight.shape, places.numel(), device.gpu()
+    short = pairs // experts <= 8 or x.itemsize == 4
+    tiling = _Tiling(16, 64, 4, 4) if short else _Tiling(64, 128, 4, 3)
+    halves, most_tiles = 2 if activation else 1, queues.most_tiles(pairs, tiling.rows)
+    outputs = weight_rows // halves
+    out = x.new_empty(most_tiles * tiling.rows, outputs)
+    x, x_scales = (x, None) if scales is None else quantize(x, None)
     depth = 128 if weight.itemsize == 1 or (tiling.rows == 16 and weight.itemsize == 2) else 64
     shape = _Shape(
-        experts, weight_rows, weight_rows // halves, inputs, layer.activation, shares.shape[1],
+        experts, weight_rows, outputs, inputs, activation, places.shape[1],
         scale_rows, padded(experts), tiling.rows, tiling.columns // halves, depth,
     )  # fmt: skip
-    most_tiles = pairs // shape.rows + min(experts, pairs)
-    out = x.new_empty(most_tiles * shape.rows if layer.activation else pairs, shape.outputs)
-    x, x_scales = (x, None) if scales is None else quantize(x, None)
     tiles = x_tiles = None
     if gpu.hopper and shape.rows > 16 and inputs * weight.itemsize % 16 == 0:
         tiles = TensorDescriptor.from_tensor(weight.flatten(0, 1), [shape.columns, depth])
-        x_tiles = None if layer.activation else TensorDescriptor.from_tensor(x, [shape.rows, depth])
-    programs = most_tiles * triton.cdiv(shape.outputs, shape.columns)
+        x_tiles = None if activation else TensorDescriptor.from_tensor(x, [shape.rows, depth])
     launch(
-        _grouped, (gpu.processors if tiling.persistent else programs,),
-        x, x_tiles, x_scales, weight, tiles, scales, *queues, shares, out,
-        len(shares), len(x), float(layer.scale), shape,
+        _grouped, (most_tiles * triton.cdiv(outputs, shape.columns),),
+        x, x_tiles, x_scales, weight, tiles, scales, *queues, places, out,
+        len(places), len(x), shape,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
     return out
@@ -106,8 +99,8 @@ def _accumulate(
 @triton.jit(do_not_specialize=["tokens", "x_rows"])
 def _grouped(
     X: tl.tensor, XTiles: tl.tensor, XScales: tl.tensor, Weight: tl.tensor, Tiles: tl.tensor,
-    Scales: tl.tensor, Lengths: tl.tensor, Pairs: tl.tensor, Shares: tl.tensor, Out: tl.tensor,
-    tokens: tl.tensor, x_rows: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+    Scales: tl.tensor, Lengths: tl.tensor, Pairs: tl.tensor, Places: tl.tensor, Out: tl.tensor,
+    tokens: tl.tensor, x_rows: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     ROWS: tl.constexpr = S.rows
     COLUMNS: tl.constexpr = S.columns
@@ -118,13 +111,18 @@ def _grouped(
     every, lane = tl.arange(0, S.span), tl.arange(0, ROWS)[:, None]
     tiles = tl.cdiv(tl.load(Lengths + every * SPACING, every < S.experts, 0), ROWS)
     ends = tl.cumsum(tiles)
-    for work in range(tl.program_id(0), tl.sum(tiles) * ACROSS, tl.num_programs(0)):
-        tile, first = work // ACROSS, (work - work // ACROSS * ACROSS) * COLUMNS
+    tile, first = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * COLUMNS
+    if tile < tl.sum(tiles):
         expert = tl.sum((ends <= tile).to(tl.int32))
         place = (tile - tl.sum(tl.where(ends <= tile, tiles, 0))) * ROWS + lane
         queued = place < tl.load(Lengths + expert * SPACING)
-        pair = tl.load(Pairs + expert * tokens + place, place < tokens, 0)
-        source = pair // S.top_k if GATED else tile * ROWS + lane
+        row = tile * ROWS + lane
+        source = row
+        if GATED:
+            pair = tl.load(Pairs + expert * tokens + place, place < tokens, 0)
+            if first == 0:
+                tl.store(Places + pair, row, queued)
+            source = pair // S.top_k
 
         y, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in range(0, S.inputs, S.depth):
@@ -142,8 +140,7 @@ def _grouped(
                 second = first + S.outputs
                 up = _accumulate(up, x, x_scales, Weight, Tiles, Scales, expert, second, start, S)
         if GATED:
-            y = gated(y, up, tl.constexpr(S.activation)) * tl.load(Shares + pair, queued, 0.0)
-            pair = tile * ROWS + lane
+            y = gated(y, up, tl.constexpr(S.activation))
         output = first + tl.arange(0, COLUMNS)[None, :]
-        at = Out + pair.to(tl.int64) * S.outputs + output
-        tl.store(at, y * scale, queued & (output < S.outputs))
+        at = Out + row.to(tl.int64) * S.outputs + output
+        tl.store(at, y, queued & (output < S.outputs))

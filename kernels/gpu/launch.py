@@ -62,11 +62,12 @@ def prefetch(first: tl.tensor, count: tl.tensor) -> None:
 
 
 @triton.jit
-def settled(product: tl.tensor) -> tl.tensor:
-    """Wait for a matrix product, so that its operands' registers are free for the next."""
+def prefetch_lines(Lines: tl.tensor) -> None:
+    """Start moving the 128 bytes around each pointer into the L2 cache."""
     if cuda_capability_geq(9):
-        product = tl.inline_asm_elementwise("", "=f,0", [product], tl.float32, False, pack=1)
-    return product
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; // $0", "=r,l", [Lines], tl.int32, False, 1
+        )
 
 
 @triton.jit

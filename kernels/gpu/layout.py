@@ -33,6 +33,7 @@ class Cut(NamedTuple):
     tokens: int
     keys: int  # in a run
     programs: int  # that the GPU runs at once
+    groups: int  # of query heads: each item is computed once for each
 
 
 class Work(NamedTuple):
@@ -46,7 +47,6 @@ class Work(NamedTuple):
 class Rules:
     narrow: Cut
     wide: Cut
-    groups: int  # of query heads: each item is computed once for each
     block_size: int
     window: int | None
     narrow_stores: bool  # whether narrow tiles store their own KV
@@ -54,11 +54,12 @@ class Rules:
     # Room for partial results, in tokens. Splitting stops paying after a few items a program.
     @property
     def narrow_partials(self) -> int:
-        return int(max(MAX_PARTS.value, 4 * self.narrow.programs // self.groups))
+        return int(max(MAX_PARTS.value, 4 * self.narrow.programs // self.narrow.groups))
 
     @property
     def wide_partials(self) -> int:
-        return int(max(MAX_PARTS.value, 2 * self.wide.programs // self.groups)) * self.wide.tokens
+        tokens, _, programs, groups = self.wide
+        return int(max(MAX_PARTS.value, 2 * programs // groups)) * tokens
 
 
 def expand(segments: Tensor, token_table: Tensor, tokens: int) -> tuple[Tensor, ...]:
@@ -79,6 +80,27 @@ def divide(
     _divide[(2,)](segments, positions, owners, block_table, tokens, items, *sizes, rules)
     # Zeroing is an ordinary launch, so no later kernel starts before the plan is complete.
     return Work(tokens, items, owners.new_zeros(2, 4), partials)
+
+
+@triton.jit
+def read_item(
+    Items: tl.tensor, Tokens: tl.tensor, index: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The work numbered `index`: one item, for one group of heads.
+
+    It comes as its first token and head, its row, its first position and its count of tokens, the
+    range of its keys, its tile's parts, and where its first token's partial result goes.
+    """
+    GROUPS: tl.constexpr = S.heads // S.group
+    item = tl.load(Items + tl.load(Items) - index // GROUPS)  # a prompt's longest tile is its last
+    token, part = (item // MAX_PARTS).to(tl.int64), item % MAX_PARTS
+    Tile = Tokens + token * FIELDS
+    lead, size = tl.load(Tile + POSITION), tl.load(Tile + TILE_TOKENS)
+    first, runs, parts = tl.load(Tile + FIRST_KEYS), tl.load(Tile + KEY_RUNS), tl.load(Tile + PARTS)
+    begin = (first + runs * part // parts) * S.keys
+    end = tl.minimum((first + runs * (part + 1) // parts) * S.keys, lead + size)
+    row, partial = tl.load(Tile + ROW).to(tl.int64), tl.load(Tile + PARTIAL) + part
+    return token, index % GROUPS * S.group, row, lead, size, begin, end, parts, partial
 
 
 _VARYING = ["Segments", "segments", "tokens", "segment_stride", "table_stride", "item_stride"]
@@ -159,9 +181,10 @@ def _divide(
         items += tl.sum(tl.where(leads[:, None], parts, 0), 0)
         partials += tl.sum(tl.where(parts > 1, parts, 0), 0)
     programs = tl.where(wide, R.wide.programs, R.narrow.programs)
+    groups = tl.where(wide, R.wide.groups, R.narrow.groups)
     mean = total / tl.maximum(items, 1)
-    cost = tl.cdiv(items * R.groups, programs) * (mean + _OVERHEAD) + limits - mean
-    cost += partials * R.groups * _OVERHEAD / (per_tile * programs)  # to write and merge them
+    cost = tl.cdiv(items * groups, programs) * (mean + _OVERHEAD) + limits - mean
+    cost += partials * groups * _OVERHEAD / (per_tile * programs)  # to write and merge them
     fits = partials <= tl.where(wide, R.wide_partials, R.narrow_partials)
     limit = tl.cdiv(longest, tl.argmin(tl.where(fits, cost, float("inf")), 0) + 1)
 

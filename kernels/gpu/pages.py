@@ -31,6 +31,7 @@ class Shape:
     narrow: bool = False
     rows: int = 0  # of a tile: tokens times `group`
     keys: int = 0  # in a run
+    first_stored: int = 0  # `store_tokens` leaves the heads before this one to attention
 
 
 @triton.jit
@@ -72,20 +73,6 @@ def load_run(
         scales = tl.load(_scales(Cache, page, S) + slot, written, 0.0)
         run = (run.to(tl.float32) * scales).to(dtype)
     return run
-
-
-@triton.jit
-def copy_run(
-    Tiles: tl.tensor, page: tl.tensor, start: tl.tensor, end: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """`load_run` by the tensor copy engine. With no `end`, unused slots come as they are.
-
-    Entry [r, i] of `Tiles` is row r + i of the cache. So a load from [r - n, n] is the run at r
-    with its last n rows out of bounds, which read as zero.
-    """
-    row = page.to(tl.int32) * S.block_size + start % S.block_size
-    unused = 0 if end is None else tl.maximum(start + S.keys - end, 0)
-    return Tiles.load([row - unused, unused, 0]).reshape(S.keys, S.span)
 
 
 @triton.jit
@@ -153,7 +140,7 @@ def store_tokens(
 ) -> None:  # fmt: skip
     """Rotate queries in place and store KV, for the tokens that the plan gives a block."""
     token = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * STORE_HEADS + tl.arange(0, STORE_HEADS)[:, None]
+    head = S.first_stored + tl.program_id(1) * STORE_HEADS + tl.arange(0, STORE_HEADS)[:, None]
     release()
     block = tl.load(Tokens + token * FIELDS + BLOCK)
     position = tl.load(Tokens + token * FIELDS + POSITION)
@@ -168,9 +155,10 @@ def store_tokens(
             y = rotate_and_store(
                 Qkv, Cache, Rotary, QNorm, KNorm, eps, layer, head, position, block, True, S
             )
-        tl.debug_barrier()  # other threads read what this one overwrites
-        column, exists = _columns(1 if S.tail else 0, S)
-        tl.store(Qkv + head * (S.dim + S.tail) + column, y, (head < S.heads) & exists)
+        if S.first_stored < S.heads:
+            tl.debug_barrier()  # other threads read what this one overwrites
+            column, exists = _columns(1 if S.tail else 0, S)
+            tl.store(Qkv + head * (S.dim + S.tail) + column, y, (head < S.heads) & exists)
 
 
 @triton.jit

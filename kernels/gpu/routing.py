@@ -18,8 +18,12 @@ _NEVER = tl.constexpr(-(2**31))
 class Queues(NamedTuple):
     """Each expert's work, in no set order. A pair is `token * top_k + choice`."""
 
-    lengths: Tensor  # [experts, SPACING], in column 0
+    lengths: Tensor  # [experts, SPACING], in column 0. Kernels count claimed tiles beside it.
     pairs: Tensor  # [experts, tokens]
+
+    def most_tiles(self, pairs: int, rows: int) -> int:
+        """That so many pairs can fill, if each queue starts a new tile of `rows`."""
+        return pairs // rows + min(len(self.pairs), pairs)
 
 
 @dataclass(frozen=True)

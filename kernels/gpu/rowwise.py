@@ -48,11 +48,13 @@ def gate(y: Tensor, activation: Activation) -> Tensor:
     return out
 
 
-def add_experts(y: Tensor, chosen: Tensor, add_to: Tensor) -> None:
-    """Add to each token its rows of `y`, [tokens * top_k, width], for which it chose an expert."""
+def add_experts(y: Tensor, places: Tensor, shares: Tensor, scale: float, add_to: Tensor) -> None:
+    """Add to each token the rows of `y` at its `places`, times their shares. -1 is no row."""
     tokens, width = add_to.shape
     grid = (tokens, triton.cdiv(width, _SPAN))
-    launch(_add_experts, grid, y, chosen, add_to, chosen.shape[1], width, _SPAN)
+    launch(
+        _add_experts, grid, y, places, shares, add_to, float(scale), places.shape[1], width, _SPAN
+    )
 
 
 @triton.jit
@@ -60,7 +62,8 @@ def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor
     slope = gate
     if ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 is sigmoid(2z)
         slope = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    return gate * tl.sigmoid(slope) * up
+    root = tl.rsqrt(1 + tl.exp2(slope * -1.4426950408889634))  # of the sigmoid, with no division
+    return gate * root * root * up
 
 
 @triton.jit
@@ -117,7 +120,7 @@ def _gate(
 
 @triton.jit
 def _add_experts(
-    Y: tl.tensor, Chosen: tl.tensor, Out: tl.tensor,
+    Y: tl.tensor, Places: tl.tensor, Shares: tl.tensor, Out: tl.tensor, scale: tl.tensor,
     TOP_K: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * SPAN + tl.arange(0, SPAN)
@@ -125,7 +128,9 @@ def _add_experts(
     wait()
     total = load_upto(Out + token * WIDTH, column, WIDTH)
     for choice in tl.static_range(TOP_K):
-        pair = token * TOP_K + choice
-        y = load_upto(Y + pair * WIDTH, column, WIDTH)
-        total += tl.where(tl.load(Chosen + pair) >= 0, y, 0.0)
+        row = tl.load(Places + token * TOP_K + choice).to(tl.int64)
+        y = tl.load(Y + row * WIDTH + column, column < tl.where(row < 0, 0, WIDTH), 0.0).to(
+            tl.float32
+        )
+        total += y * (tl.load(Shares + token * TOP_K + choice) * scale)
     tl.store(Out + token * WIDTH + column, total, column < WIDTH)

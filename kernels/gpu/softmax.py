@@ -6,13 +6,13 @@ The running state is each row's top score (in base 2), its total weight, and its
 import triton
 import triton.language as tl
 
-from baton.kernels.gpu.launch import release, settled, wait
+from baton.kernels.gpu.launch import release, wait
 from baton.kernels.gpu.layout import FIELDS, PARTIAL, PARTS
-from baton.kernels.gpu.pages import copy_run, key_page, load_run
+from baton.kernels.gpu.pages import key_page, load_run
 
 MERGE_HEADS = tl.constexpr(4)  # in a program
 _MERGE_STEP = tl.constexpr(8)  # parts whose loads overlap
-_LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum keeps an empty range free of NaN
+LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum keeps an empty range free of NaN
 
 
 @triton.jit
@@ -28,13 +28,12 @@ def blocks_at(
 
 
 @triton.jit
-def _weigh(
-    top: tl.tensor, total: tl.tensor, scores: tl.tensor, start: tl.tensor, lead: tl.tensor,
-    position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+def weigh(
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, key: tl.tensor, start: tl.tensor,
+    lead: tl.tensor, position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """The new top and total, this run's weights, and what the earlier weights shrink by."""
     if S.narrow or S.window is not None or start + S.keys > lead + 1:
-        key = tl.arange(0, S.keys)[None, :]
         seen = key <= position - start
         if S.window is not None:
             seen &= key > position - S.window - start
@@ -46,46 +45,61 @@ def _weigh(
 
 @triton.jit
 def sweep(
-    q: tl.tensor, q_tail: tl.tensor, Cache: tl.tensor, Tiles: tl.tensor, Table: tl.tensor,
-    kv_head: tl.tensor, layer: tl.tensor, begin: tl.tensor, end: tl.tensor, lead: tl.tensor,
-    position: tl.tensor, scale: tl.tensor, S: tl.constexpr,
+    q: tl.tensor, q_tail: tl.tensor, Cache: tl.tensor, Table: tl.tensor, kv_head: tl.tensor,
+    layer: tl.tensor, begin: tl.tensor, end: tl.tensor, lead: tl.tensor, position: tl.tensor,
+    scale: tl.tensor, S: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """A tile's outputs over the keys from `begin` to `end`, and the log of each row's total weight.
 
     `position` is each row's, and `lead` the first of them. Blocks are looked up a run early, so
     that the compiler overlaps the loads that depend on them.
     """
-    top = tl.full([S.rows], _LOWEST, tl.float32)
+    top = tl.full([S.rows], LOWEST, tl.float32)
     total, acc = tl.zeros_like(top), tl.full([S.rows, S.span], 0, tl.float32)
     block = blocks_at(Table, begin, end, lead, S)
-    if Tiles is None:
-        for start in range(begin, end, S.keys):
-            page = key_page(block, kv_head, layer, S)
-            block = blocks_at(Table, start + S.keys, end, lead, S)
-            keys = load_run(Cache, page, start, end, 0, q.dtype, S)
-            scores = tl.dot(q, keys.T, input_precision="ieee")
-            if S.tail:
-                tails = load_run(Cache, page, start, end, 1, q.dtype, S)
-                scores = tl.dot(q_tail, tails.T, scores, "ieee")
-            top, total, weights, kept = _weigh(top, total, scores, start, lead, position, scale, S)
-            values = keys if S.tail else load_run(Cache, page + 1, start, end, 0, q.dtype, S)
-            acc = tl.dot(weights.to(q.dtype), values, acc * kept, "ieee")
-    else:
-        # Each turn ends with the next run's scores, so its copies land during the next softmax.
-        keys = copy_run(Tiles, key_page(block, kv_head, layer, S), begin, None, S)
+    key = tl.arange(0, S.keys)[None, :]
+    for start in range(begin, end, S.keys):
+        page = key_page(block, kv_head, layer, S)
+        block = blocks_at(Table, start + S.keys, end, lead, S)
+        keys = load_run(Cache, page, start, end, 0, q.dtype, S)
         scores = tl.dot(q, keys.T, input_precision="ieee")
-        following = blocks_at(Table, begin + S.keys, end, lead, S)
-        for start in range(begin, end, S.keys):
-            page = key_page(block, kv_head, layer, S)
-            block = blocks_at(Table, start + S.keys, end, lead, S)
-            top, total, weights, kept = _weigh(top, total, scores, start, lead, position, scale, S)
-            values = copy_run(Tiles, page + 1, start, end, S)
-            acc = settled(tl.dot(weights.to(q.dtype), values, acc * kept, "ieee"))
-            keys = copy_run(Tiles, key_page(following, kv_head, layer, S), start + S.keys, None, S)
-            following = blocks_at(Table, start + 2 * S.keys, end, lead, S)
-            scores = tl.dot(q, keys.T, input_precision="ieee")
-    total = tl.maximum(total, 1e-30)[:, None]  # the range may hold none of a row's keys
-    return acc * (1 / total), top[:, None] + tl.log2(total)
+        if S.tail:
+            tails = load_run(Cache, page, start, end, 1, q.dtype, S)
+            scores = tl.dot(q_tail, tails.T, scores, "ieee")
+        top, total, weights, kept = weigh(top, total, scores, key, start, lead, position, scale, S)
+        values = keys if S.tail else load_run(Cache, page + 1, start, end, 0, q.dtype, S)
+        acc = tl.dot(weights.to(q.dtype), values, acc * kept, "ieee")
+    y, log_total = finish(acc, top, total)
+    return y, log_total
+
+
+@triton.jit
+def finish(acc: tl.tensor, top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    total = tl.maximum(total, 1e-30)  # the range may hold none of a row's keys
+    return acc * (1 / total)[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def store_whole(
+    Out: tl.tensor, y: tl.tensor, lane: tl.tensor, d: tl.tensor, head: tl.tensor, size: tl.tensor,
+    token: tl.tensor, S: tl.constexpr,
+) -> None:  # fmt: skip
+    """The outputs of a tile that has one part. `lane` numbers its rows, and `d` its columns."""
+    offset, head = lane // S.group, head + lane % S.group
+    at = Out + token * (S.heads * S.dim) + ((offset * S.heads + head)[:, None] * S.dim + d)
+    tl.store(at, y, (offset < size)[:, None] & (d < S.dim))
+
+
+@triton.jit
+def store_part(
+    Partials: tl.tensor, LogTotals: tl.tensor, y: tl.tensor, log_total: tl.tensor, lane: tl.tensor,
+    d: tl.tensor, head: tl.tensor, size: tl.tensor, parts: tl.tensor, partial: tl.tensor,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    offset, head = lane // S.group, head + lane % S.group
+    slot = (partial + offset * parts) * S.heads + head
+    tl.store(Partials + slot[:, None] * S.dim + d, y, (offset < size)[:, None] & (d < S.dim))
+    tl.store(LogTotals + slot, log_total, offset < size)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -97,19 +111,24 @@ def merge(
     head = tl.program_id(1) * MERGE_HEADS + tl.arange(0, MERGE_HEADS)[:, None]
     d = tl.arange(0, S.span)[None, :]
     release()
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        parts = tl.load(Tokens + token * FIELDS + PARTS)
-        partial = tl.load(Tokens + token * FIELDS + PARTIAL)
-        if parts != 1:
+    for base in range(tl.program_id(0), tokens, 32 * tl.num_programs(0)):
+        each = base + tl.arange(0, 32) * tl.num_programs(0)
+        whole = tl.load(Tokens + each * FIELDS + PARTS, each < tokens, 1) == 1
+        left = tl.where(whole, tokens, each)  # the tokens to merge, of 32 looked up at once
+        for _ in range(tl.sum((left < tokens).to(tl.int32))):
+            token = tl.min(left)
+            left = tl.where(left == token, tokens, left)
+            parts = tl.load(Tokens + token * FIELDS + PARTS)
+            partial = tl.load(Tokens + token * FIELDS + PARTIAL)
             wait()
-            top = tl.full([MERGE_HEADS, 1], _LOWEST, tl.float32)
+            top = tl.full([MERGE_HEADS, 1], LOWEST, tl.float32)
             total, acc = tl.zeros_like(top), tl.full([MERGE_HEADS, S.span], 0, tl.float32)
             for first in range(0, parts, _MERGE_STEP):
                 slot = (partial + first) * S.heads + head
                 Logs, Values = LogTotals + slot, Partials + slot * S.dim + d
                 for step in tl.static_range(_MERGE_STEP):
                     real = head < tl.where(first + step < parts, S.heads, 0)
-                    log = tl.load(Logs + step * S.heads, real, _LOWEST)
+                    log = tl.load(Logs + step * S.heads, real, LOWEST)
                     values = tl.load(Values + step * S.heads * S.dim, real & (d < S.dim), 0.0)
                     new_top = tl.maximum(top, log)
                     weight, kept = tl.exp2(log - new_top), tl.exp2(top - new_top)

@@ -53,7 +53,7 @@ def compile_everything(capability):
         for tokens in (1, 2, 2048):
             attention(tokens)
         attention(2, dim=512, tail=64)
-        for tokens in (1, 16, 2048):
+        for tokens in (1, 8, 2048):
             layers(tokens)
         if capability == 90:
             attention(2, dim=256, cached=E4M3, window=1000)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from baton.kernels.fp8 import Fp8, quantize
 from baton.kernels.moe import mixture
 from baton.kernels.weights import Experts, Groups, Norm, pack, pack_each
-from tests.kernels.twins import Twins
+from tests.kernels.twins import Twins, uneven
 
 pytestmark = pytest.mark.filterwarnings("ignore:All-NaN slice")  # padding, in the interpreter
 
@@ -54,6 +54,9 @@ def test_the_torch_version_sums_each_tokens_best_experts(normalize):
         (4, 4, 4, 2, 16, 16, True),
         (40, 3, 5, 2, 136, 72, True),
         (140, 5, 3, 2, 32, 24, True),
+        pytest.param(700, 9, 6, 2, 320, 192, True, marks=pytest.mark.gpu),
+        pytest.param(5000, 1, 24, 3, 512, 256, False, marks=pytest.mark.gpu),
+        pytest.param(130, 0, 4, 2, 64, 64, True, marks=pytest.mark.gpu),
     ],
 )
 def test_mixture_matches_with_idle_experts_and_padding(
@@ -111,10 +114,18 @@ def test_shares_of_the_experts_add_up_to_the_whole(twins, tokens):
     twins.check(compute)
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (5, 40), (100, 128)])
-def test_fp8_experts_match_their_widened_weights(twins, tokens, width):
-    x, gain, router, *weights = block(twins, tokens, 3, 144, width)
-    weights = [quantize(w * (0.2 + torch.rand(3, 1, 1))) for w in weights]
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width"),
+    [
+        (1, 144, 128),
+        (5, 144, 40),
+        (100, 144, 128),
+        pytest.param(900, 384, 256, marks=pytest.mark.gpu),
+    ],
+)
+def test_fp8_experts_match_their_widened_weights(twins, tokens, hidden, width):
+    x, gain, router, *weights = block(twins, tokens, 3, hidden, width)
+    weights = [quantize(w * uneven(*w.shape)) for w in weights]
 
     def compute(put):
         residual = put(x)

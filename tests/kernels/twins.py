@@ -35,7 +35,7 @@ def _interpreted():
         return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     with (
-        pretend_gpu(device.Gpu(4, 232448, 90)),
+        pretend_gpu(device.Gpu(4, 232448, 100)),
         patch.object(interpreter, "_convert_float", convert_with_carry),
         np.errstate(all="ignore"),  # padding holds NaN
     ):
@@ -44,6 +44,13 @@ def _interpreted():
 
 def triton_path():
     return nullcontext() if CUDA else _interpreted()
+
+
+def uneven(*shape):
+    """Sizes that differ from one FP8 block to the next, so that a misplaced scale shows."""
+    *stack, rows, columns = shape
+    sizes = (torch.rand(*stack, rows // 128 + 1, columns // 128 + 1) * 3 - 2).exp()
+    return sizes.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
 
 
 class Twins:
