@@ -58,6 +58,8 @@ class Fleet:
             raise UserError(
                 f"Cannot join Ray at {address}: {error}. This host must run one of its nodes."
             ) from None
+        alone = settings.ray_address and not settings.redis_url
+        self._name = _hold_name(settings.cluster_name) if alone else None
         self._health = settings.health
         self._home = None if settings.ray_address else str(Path.home())
         self.layout = Layout.choose(settings, self.capacity().get("GPU", 0))
@@ -184,6 +186,21 @@ class Fleet:
             resources=claim,
         ).remote(msgspec.json.encode(launch))
         self._actors[name] = _Actor(handle, Member(name=name, roles=roles))
+
+
+class _Name:
+    """An actor that does nothing, and ends with the process that started it."""
+
+
+def _hold_name(name: str) -> object:
+    """Without Redis there is no lease to keep two controllers from taking each other's workers."""
+    try:
+        return ray.remote(_Name).options(name=name, namespace="baton", num_cpus=0).remote()
+    except ValueError:
+        raise UserError(
+            f"Another server on this Ray is named {name!r}. Choose another cluster_name, or give "
+            "both one --redis-url to make them one cluster."
+        ) from None
 
 
 def _worker_settings(settings: Settings, layout: Layout) -> str:

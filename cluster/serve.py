@@ -26,9 +26,11 @@ from baton.cluster.front import POLL_S, Front, await_roster
 from baton.cluster.remote import Remote
 from baton.cluster.state import Desired
 from baton.cluster.store import EmbeddedBackend, Store, StoreUnavailable
+from baton.protocol.addresses import with_port
 from baton.protocol.errors import UserError
 from baton.protocol.model import ModelSpec
 from baton.protocol.settings import Settings
+from baton.router.access import read_keys
 
 log = logging.getLogger(__name__)
 
@@ -114,12 +116,11 @@ class Server:
                 progress.show("Starting workers", status)
                 await asyncio.sleep(POLL_S / 4)
         scheme = "https" if settings.access.tls_cert_file else "http"
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        http, grpc = front.router.http_port, front.router.grpc_port
-        log.info("Serving on %s://%s:%d/v1 and gRPC %s:%d", scheme, host, http, host, grpc)
+        grpc = with_port(settings.host, front.router.grpc_port)
+        http = with_port(settings.host, front.router.http_port)
+        log.info("Serving on %s://%s/v1 and gRPC %s", scheme, http, grpc)
         if demo:
-            remote = Remote(f"{host}:{grpc}", settings.access.tls_cert_file)
-            await _in_thread(lambda: _demonstrate(remote, demo))
+            await _in_thread(lambda: _demonstrate(grpc, settings, demo))
 
     async def _start_controller(self, progress: Progress) -> None:
         os.environ.update(OFFLINE)
@@ -214,7 +215,10 @@ async def _download(spec: ModelSpec, progress: Progress) -> None:
     await downloading
 
 
-def _demonstrate(remote: Remote, prompt: str) -> None:
+def _demonstrate(address: str, settings: Settings, prompt: str) -> None:
+    keys = read_keys(settings.access.api_keys_file)
+    environment = {"BATON_API_KEY": keys[0]} if keys else os.environ
+    remote = Remote(address, settings.access.tls_cert_file, environment)
     print(f"\n> {prompt}", flush=True)
     try:
         timing = remote.generate(prompt, max_tokens=64, temperature=0, chat=True)

@@ -9,6 +9,7 @@ import grpc
 import psutil
 import pytest
 
+from baton.client import Client
 from e2e.cluster import TINY, Cluster, wait_for
 from e2e.traffic import Case
 
@@ -58,9 +59,14 @@ def test_an_idle_cluster_spins_on_nothing(tiny_cluster):
     wait_for(idle, "two seconds at under 10% of a core", 20)
 
 
-def test_ctrl_c_finishes_open_requests_and_leaves_nothing(checkpoint):
-    case = Case(20, 1000, seed=0)
-    with Cluster(checkpoint(), LONE, args=["--demo", "Hi"]) as cluster, cluster.client() as client:
+def test_ctrl_c_finishes_open_requests_and_leaves_nothing(checkpoint, tmp_path):
+    case, keys = Case(20, 1000, seed=0), tmp_path / "keys"
+    keys.write_text("# the demo has only this file to find a key in\nfirst\n")
+    settings, admin = LONE | {"access.api_keys_file": keys}, {"BATON_ADMIN_KEY": "second"}
+    with (
+        Cluster(checkpoint(), settings, args=["--demo", "Hi"], env=admin) as cluster,
+        Client(cluster.address, api_key="first") as client,
+    ):
         wait_for(lambda: "Still serving" in cluster.log(), "the demo")
         home = Path(named(cluster, "gcs_server").environ()["HOME"])
         pieces = client.generate(case.prompt, max_tokens=case.max_tokens, ignore_eos=True)

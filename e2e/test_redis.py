@@ -62,6 +62,18 @@ def scale(router, prefill, decode):
     assert result.returncode == 0, result.stderr
 
 
+def test_without_redis_only_one_server_may_have_a_name(parts, checkpoint):
+    settings = TINY | {"engine.device": "cpu", "cluster_name": "twin"}
+    settings |= {"ray_address": parts.ray.address, "placement.decode_resources": {"absent": 1}}
+    with ExitStack() as stack:
+        twins = [Cluster(checkpoint(), settings | {"prefill": 0}, env=TOKEN) for _ in range(2)]
+        for twin in twins:
+            stack.callback(twin.stop)
+        (refused,) = wait_for(lambda: [t for t in twins if t.popen.poll() is not None], "a refusal")
+        assert "Another server on this Ray is named 'twin'" in refused.log()
+    assert sorted(twin.popen.returncode for twin in twins) == [0, 1]
+
+
 def test_streams_go_on_when_another_router_dies(parts, traffic):
     with parts.other_router.client() as client:
         stream = client.generate(ANSWERS[0].prompt, max_tokens=4000, ignore_eos=True)

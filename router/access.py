@@ -6,10 +6,11 @@ import re
 from hashlib import sha256
 from pathlib import Path
 
+from baton.protocol.addresses import is_loopback
 from baton.protocol.errors import UserError
 from baton.protocol.settings.router import AccessSettings, RouterSettings
 from baton.router.errors import Fault, RequestError
-from baton.router.listening import is_loopback, tls_context
+from baton.router.listening import tls_context
 
 _log = logging.getLogger(__name__)
 
@@ -18,6 +19,11 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 def _digest(key: str) -> bytes:
     return sha256(key.strip().encode(errors="replace")).digest()
+
+
+def read_keys(file: Path | None) -> list[str]:
+    text = file.read_text(encoding="utf-8-sig") if file else ""
+    return [key for line in text.splitlines() if (key := _COMMENT.sub("", line).strip())]
 
 
 class Keys:
@@ -41,9 +47,7 @@ class Keys:
             self._unreadable = True
 
     def _read(self) -> set[bytes]:
-        text = self._file.read_text(encoding="utf-8-sig") if self._file else ""
-        lines = (_COMMENT.sub("", line).strip() for line in text.splitlines())
-        return self._fixed | {_digest(line) for line in lines if line}
+        return self._fixed | set(map(_digest, read_keys(self._file)))
 
 
 class Access:

@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 from prometheus_client import generate_latest
 
+from baton.protocol.addresses import with_port
 from baton.protocol.errors import UserError
 from baton.protocol.messages import Inspection, Load, WorkerRecord
 from baton.protocol.model import ModelSpec
@@ -161,7 +162,7 @@ class Router:
             add_services(server)
             names.append(_ADMIN)
         reflection.enable_server_reflection(names, server)
-        address = f"[{host}]:{self.grpc_port}" if ":" in host else f"{host}:{self.grpc_port}"
+        address = with_port(host, self.grpc_port)
         cert, key = self._settings.access.tls_cert_file, self._settings.access.tls_key_file
         try:
             if cert and key:

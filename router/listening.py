@@ -2,30 +2,16 @@
 
 import socket
 import ssl
-from ipaddress import ip_address
-from typing import Any
 
+from baton.protocol.addresses import resolve
 from baton.protocol.errors import UserError
 from baton.protocol.settings.router import AccessSettings, RouterSettings
 
 BACKLOG = 4096
 
 
-def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise UserError(f"the host {host!r} is not an address or a known name") from None
-    family, *_, address = min(found, key=lambda entry: entry[0])  # IPv4 first
-    return family, address
-
-
-def is_loopback(host: str) -> bool:
-    return ip_address(_resolve(host, 0)[1][0]).is_loopback
-
-
 def listen(settings: RouterSettings, front: str, port: int) -> socket.socket:
-    family, address = _resolve(settings.host, port)
+    family, address = resolve(settings.host, port)
     try:
         listener = socket.create_server(address, family=family, backlog=BACKLOG)
     except OSError as error:

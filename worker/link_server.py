@@ -17,6 +17,7 @@ from typing import Protocol
 import grpc
 
 from baton.protocol import link
+from baton.protocol.addresses import with_port
 from baton.protocol.messages import BEAT_S, Command, Inspection, Load, Update
 
 _MAX_CALLS = 256
@@ -66,8 +67,7 @@ class LinkServer:
             options=link.CHANNEL_OPTIONS + _KEEPALIVE,
             maximum_concurrent_rpcs=_MAX_CALLS,
         )
-        host = f"[{host}]" if ":" in host else host
-        self.address = f"{host}:{self._server.add_insecure_port(f'{host}:0')}"
+        self.address = with_port(host, self._server.add_insecure_port(with_port(host, 0)))
 
     def start(self) -> None:
         self._server.start()

@@ -28,6 +28,7 @@ from baton.engine.host_copier import HostCopier
 from baton.engine.plan import Hardware, KvRegion
 from baton.kv_transfer.nixl_transport import NixlTransport
 from baton.kv_transfer.thread import TransferLoop
+from baton.protocol.addresses import is_loopback
 from baton.protocol.messages import (
     Command,
     Inspection,
@@ -66,7 +67,7 @@ class Worker:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         """`name` is never reused. Its part before the last "-" is, and labels the metrics."""
-        if host.startswith("127.") or host in ("::1", "localhost"):
+        if is_loopback(host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")  # or UCX listens on every interface
         self._stall_s = settings.engine.stall_s
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
