@@ -13,13 +13,14 @@ import statistics
 import sys
 import tempfile
 import time
+from functools import partial
 from random import Random
 
 import psutil
 import uvloop
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from baton.client import AsyncClient
+from baton.client import AsyncClient, CallError
 from baton.protocol.job import SamplingParams
 from baton.protocol.messages import Update
 from baton.protocol.model import ModelSpec
@@ -146,18 +147,31 @@ async def grpc_client(port, requests, fields):
     return waits
 
 
-async def measure_refusals(worker, port, capacity=50, seconds=5):
-    """Offer ten times the requests a second that the worker finishes, each on a new connection."""
-    request, refusals, served = http_request({"prompt": ids(1024), "max_tokens": 1}), [], []
+async def refused_over_http(port, fields):
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(http_request(fields))
+    status = (await reader.readline()).split()[1]
+    writer.close()
+    return {b"429": True, b"200": False}[status]
+
+
+async def refused_over_grpc(client, fields):
+    try:
+        return not [piece async for piece in client.generate(**fields)]
+    except CallError as error:
+        if error.retry_after_s is None:
+            raise
+        return True
+
+
+async def measure_refusals(worker, front, ask, capacity=50, seconds=5):
+    """Offer ten times the requests a second that the worker finishes."""
+    fields, refusals, served = {"prompt": ids(1024), "max_tokens": 1}, [], []
     worker.step_s, worker.step_jobs = 1 / capacity, 1
 
     async def one():
         began = time.perf_counter()
-        reader, writer = await asyncio.open_connection("127.0.0.1", port)
-        writer.write(request)
-        status = (await reader.readline()).split()[1]
-        {b"429": refusals, b"200": served}[status].append(time.perf_counter() - began)
-        writer.close()
+        (refusals if await ask(fields) else served).append(time.perf_counter() - began)
 
     async with asyncio.TaskGroup() as tasks:
         start = time.perf_counter()
@@ -167,7 +181,7 @@ async def measure_refusals(worker, port, capacity=50, seconds=5):
     worker.step_jobs = None
     cuts = statistics.quantiles(refusals, n=100)
     print(
-        f"overload: {len(served)} served, {len(refusals)} refused in {cuts[49] * 1e3:.1f} ms "
+        f"{front}: {len(served)} served, {len(refusals)} refused in {cuts[49] * 1e3:.1f} ms "
         f"(p99 {cuts[98] * 1e3:.1f}, worst {max(refusals) * 1e3:.1f})"
     )
 
@@ -188,7 +202,9 @@ async def measure_fronts(names, folder):
         process = psutil.Process(child.pid)
         for name in names:
             if name == "overload":
-                await measure_refusals(worker, http_port)
+                await measure_refusals(worker, "http", partial(refused_over_http, http_port))
+                async with AsyncClient(f"127.0.0.1:{grpc_port}") as calls:
+                    await measure_refusals(worker, "grpc", partial(refused_over_grpc, calls))
                 continue
             front, clients, requests, fields = CASES[name]
             client, port = (http_client, http_port) if front == "http" else (grpc_client, grpc_port)

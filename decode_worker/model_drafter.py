@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from baton.engine.plan import PendingStep, RowSetup, RowWrite, Runner, Segment, StepPlan
+from baton.engine.plan import PendingStep, Runner, Segment, StepPlan
 from baton.engine.sequence import Sequence
+from baton.engine.step import fill_row
 
 _NEAR = 2  # a stream with no more tokens than this left to compute is ready to guess from
 
@@ -72,19 +73,11 @@ class ModelDrafter:
         return guesses
 
     def _add(self, plan: StepPlan, seq: Sequence, count: int, samples: int) -> None:
-        shadow, row = self._shadows[seq], seq.row
-        if row is None:
-            raise RuntimeError(f"job {seq.job.id} was drafted for without blocks")
-        if not shadow.stored:
-            params = replace(seq.job.params, logprobs=None, prompt_logprobs=None, grammar=None)
-            plan.setups.append(RowSetup(row, seq.job.prompt_len, params))
-        if tokens := seq.tokens[shadow.stored :]:
-            plan.token_writes.append(RowWrite(row, shadow.stored, tokens))
-        if blocks := seq.blocks[shadow.stored_blocks :]:
-            plan.block_writes.append(RowWrite(row, shadow.stored_blocks, blocks))
+        shadow = self._shadows[seq]
+        params = replace(seq.job.params, logprobs=None, prompt_logprobs=None, grammar=None)
+        row = fill_row(plan, seq, shadow, params)
         plan.segments.append(Segment(row, shadow.computed, count, samples))
         shadow.computed += count
-        shadow.stored, shadow.stored_blocks = len(seq.tokens), len(seq.blocks)
 
     def _launch(self, plan: StepPlan) -> PendingStep:
         self._runner.forward(plan)

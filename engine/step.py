@@ -1,9 +1,35 @@
 """One step as the schedulers build it: the runner's plan, and whose each segment is."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from baton.engine.plan import RowSetup, RowWrite, Segment, StepPlan, attended_pairs
 from baton.engine.sequence import Sequence
+from baton.protocol.job import SamplingParams
+
+
+class RowContents(Protocol):
+    """How many of a sequence's tokens and blocks a runner's row holds."""
+
+    stored: int
+    stored_blocks: int
+
+
+def fill_row(plan: StepPlan, seq: Sequence, held: RowContents, params: SamplingParams) -> int:
+    """Send the sequence's row only what it lacks, and return the row."""
+    if (row := seq.row) is None:
+        raise RuntimeError(f"job {seq.job.id} was scheduled without blocks")
+    if not held.stored:
+        plan.setups.append(RowSetup(row, seq.job.prompt_len, params))
+    if held.stored < len(seq.tokens):
+        plan.token_writes.append(RowWrite(row, held.stored, seq.tokens[held.stored :]))
+        held.stored = len(seq.tokens)
+    if held.stored_blocks < len(seq.blocks):
+        plan.block_writes.append(
+            RowWrite(row, held.stored_blocks, seq.blocks[held.stored_blocks :])
+        )
+        held.stored_blocks = len(seq.blocks)
+    return row
 
 
 @dataclass(slots=True)
@@ -18,20 +44,10 @@ class Step:
     pairs: int = 0  # attended by longer ones
 
     def add(self, seq: Sequence, count: int, samples: int) -> None:
-        """Compute the next `count` tokens of `seq`, sending its row only what that lacks."""
-        row, start, plan = seq.row, seq.launched, self.plan
-        if row is None:
-            raise RuntimeError(f"job {seq.job.id} was scheduled without blocks")
-        if not seq.stored:
-            plan.setups.append(RowSetup(row, seq.job.prompt_len, seq.job.params))
-        if seq.stored < len(seq.tokens):
-            plan.token_writes.append(RowWrite(row, seq.stored, seq.tokens[seq.stored :]))
-            seq.stored = len(seq.tokens)
-        if seq.stored_blocks < len(seq.blocks):
-            added = seq.blocks[seq.stored_blocks :]
-            plan.block_writes.append(RowWrite(row, seq.stored_blocks, added))
-            seq.stored_blocks = len(seq.blocks)
-        plan.segments.append(Segment(row, start, count, samples))
+        """Compute the next `count` tokens of `seq`."""
+        start = seq.launched
+        row = fill_row(self.plan, seq, seq, seq.job.params)
+        self.plan.segments.append(Segment(row, start, count, samples))
         self.sequences.append(seq)
         seq.launched += count
         seq.in_flight += 1
