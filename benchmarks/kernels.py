@@ -110,9 +110,12 @@ def experts(tokens: int, hidden: int = 2048, width: int = 768, fp8: bool = False
     )
 
 
-def attention(segments: list[tuple[int, int]], latent: bool = False, fp8: bool = False) -> Case:
+def attention(
+    segments: list[tuple[int, int]], latent: bool = False, fp8: bool = False, dim: int = 128
+) -> Case:
     """Segments are (start, count). Ours includes the norms, rotation and KV write."""
-    heads, kv_heads, planes, width, dim = (16, 1, 1, 576, 512) if latent else (32, 8, 2, 128, 128)
+    plain = (4096 // dim, 1024 // dim, 2, dim, dim)
+    heads, kv_heads, planes, width, dim = (16, 1, 1, 576, 512) if latent else plain
     tokens, longest = sum(count for _, count in segments), max(map(sum, segments))
     dtype = E4M3 if fp8 else torch.bfloat16
     needs = [-(-sum(segment) // BLOCK_SIZE) for segment in segments]
@@ -146,7 +149,7 @@ def attention(segments: list[tuple[int, int]], latent: bool = False, fp8: bool =
 def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "MLP 1,024 x 3,072, batch 1", partial(dense, 1, 1024, 3072)
     for fp8, label in ((False, ""), (True, "FP8 ")):
-        for tokens in (1, 8, 64, 256, 8192):
+        for tokens in (1, 8, 256, 8192):
             name = f"{label}MLP 4,096 x 12,288, batch {tokens:,}"
             yield name, partial(dense, tokens, 4096, 12288, fp8)
         for tokens in (1, 64, 1024, 8192):
@@ -162,6 +165,8 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
     yield "prefill, 300 tokens over 8,000", partial(attention, [(8000, 300)])
     for tokens in (1024, 4096, 16384):
         yield f"prefill {tokens:,}", partial(attention, [(0, tokens)])
+    for dim in (64, 256):
+        yield f"prefill 4,096, heads of {dim}", partial(attention, [(0, 4096)], dim=dim)
     yield "prefill 4,096, latent", partial(attention, [(0, 4096)], latent=True)
 
 

@@ -42,7 +42,7 @@ class _Tiling(NamedTuple):
         return self.resident * device.gpu().processors
 
 
-_HOPPER = _Tiling(128, 128, 4, 1, 1, REGISTERS)  # what that kernel is written for
+_HOPPER = _Tiling(0, 0, 4, 1, 1, REGISTERS)  # that kernel chooses its own rows and keys
 
 
 def _shape(cache: Tensor, heads: Heads) -> Shape:
@@ -85,20 +85,20 @@ class TritonAttention:
         self._cache, self._table, self._heads = cache, block_table, heads
         shape, tokens = _shape(cache, heads), len(batch.owners)
         narrow, wide = _tilings(shape, dtype.itemsize, tokens)
-        group = shape.group
+        tiled = replace(shape, rows=wide.rows, keys=wide.keys)
         if tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
-            # It rotates its own queries, and the copy engine takes heads only in powers of two.
-            wide, group = _HOPPER, math.gcd(shape.group, 16)
-            shape = replace(shape, first_stored=shape.heads)
-            self._tiles = hopper.cache_tiles(cache, shape)
-        self._shape, self._tilings = shape, (narrow, wide)
-        self._shapes = (
-            replace(shape, narrow=True, rows=narrow.rows, keys=narrow.keys),
-            replace(shape, group=group, rows=wide.rows, keys=wide.keys),
-        )
+            wide, tiled, self._tiles = (
+                _HOPPER,
+                hopper.tiled(shape),
+                hopper.cache_tiles(cache, shape),
+            )
+        self._shape = replace(shape, first_stored=tiled.first_stored)
+        self._tilings = narrow, wide
+        self._shapes = replace(shape, narrow=True, rows=narrow.rows, keys=narrow.keys), tiled
+        tile_tokens = tiled.rows // tiled.group
         rules = layout.Rules(
             layout.Cut(1, narrow.keys, narrow.programs, shape.heads // shape.group),
-            layout.Cut(wide.rows // group, wide.keys, wide.programs, shape.heads // group),
+            layout.Cut(tile_tokens, tiled.keys, wide.programs, shape.heads // tiled.group),
             shape.block_size, shape.window, not shape.tail,
         )  # fmt: skip
         self._work = layout.divide(

@@ -9,7 +9,7 @@ from baton.kernels.batch import expand
 from baton.kernels.cache import Rows, stored_width
 from baton.kernels.fp8 import E4M3
 from baton.kernels.weights import Heads, Latent, Norm
-from tests.kernels.twins import CUDA, DEVICE, TOLERANCE, Twins, triton_path
+from tests.kernels.twins import DEVICE, TOLERANCE, Twins, triton_path
 
 LAYERS = 2
 UNUSED = 2**30  # a table entry that faults if it is followed
@@ -102,15 +102,26 @@ def test_attention_matches_and_writes_only_its_own_slots(twins, name):
     twins.check(STEPS[name].fill(twins).run, slack=2)
 
 
-@pytest.mark.parametrize(
-    "name", ["decode, draft and chunk", "parts outside some windows", "large blocks", "window"]
-)
-def test_the_tiling_for_long_prompts_matches(twins, name, monkeypatch):
+LONG = {
+    "three heads to one": Step(
+        [(200, 1), (70, 400)], heads=6, dim=128, block_size=128, norms=False
+    ),
+    "a window that leaves half a run": Step([(1100, 300), (0, 200)], dim=128, window=1030),
+    "wide heads in a window": Step([(5, 1), (900, 333), (64, 2)], dim=256, window=500),
+    "sixteen heads to one": Step([(1010, 30), (0, 130)], 3, heads=32, dim=128),
+    **{name: STEPS[name] for name in STEPS if STEPS[name].dim in (64, 256)},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LONG)
+def test_the_kernel_for_large_steps_matches(name, monkeypatch):
     monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", 1)
-    twins.check(STEPS[name].fill(twins).run, slack=2)
+    twins = Twins(torch.bfloat16)
+    twins.check(LONG[name].fill(twins).run, slack=2)
 
 
-@pytest.mark.skipif(not CUDA, reason="too slow for the interpreter")
+@pytest.mark.gpu
 @pytest.mark.parametrize("chunk", [300, 2100])
 def test_a_full_size_mixed_step_matches(twins, chunk):
     streams = [(start, 1) for start in (150, 600, 900, 2600, 9000, *range(60, 100))]
@@ -177,7 +188,7 @@ def test_latent_attention_is_attention_over_the_expanded_keys_and_values(twins):
     twins.check(compute, slack=2)
 
 
-@pytest.mark.parametrize("mixed_tokens", [1, 1024])
+@pytest.mark.parametrize("mixed_tokens", [pytest.param(1, marks=pytest.mark.gpu), 1024])
 def test_attention_reaches_blocks_past_two_to_the_31(twins, mixed_tokens, monkeypatch):
     monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", mixed_tokens)
     step = Step([(200, 1), (130, 20)]).fill(twins)

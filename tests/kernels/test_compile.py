@@ -57,6 +57,7 @@ def compile_everything(capability):
             layers(tokens)
         if capability == 90:
             attention(2, dim=256, cached=E4M3, window=1000)
+            attention(2048, dim=256, window=1000)
             for tokens in (1, 2048):
                 layers(tokens, fp8=True, scoring="sigmoid", groups=Groups(4, 2, 2))
         for kernel in launched:

@@ -4,6 +4,9 @@ Each multiplying group takes half of a tile's rows, and they take turns at the t
 group weighs one run's scores, those add up its run before, and then work for the other group.
 """
 
+import math
+from dataclasses import replace
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,14 +25,26 @@ from baton.kernels.gpu.layout import read_item
 from baton.kernels.gpu.pages import Shape, key_page
 from baton.kernels.gpu.softmax import LOWEST, finish, store_part, store_whole, weigh
 
-_PIECE = gl.constexpr(64)  # keys in one copy, which must lie in one block. A run is two.
+_PIECE = gl.constexpr(64)  # keys in one copy, which must lie in one block.
 _LINE = gl.constexpr(rings.LINE_BYTES // 2)
 
 
 def suits(cache: Tensor, shape: Shape) -> bool:
-    plain = cache.itemsize == 2 and not shape.tail and shape.dim in (64, 128)
+    plain = cache.itemsize == 2 and not shape.tail and shape.dim in (64, 128, 256)
     reachable = shape.block_size >= _PIECE.value and cache.numel() // shape.dim < 2**31
     return device.gpu().capability == 90 and plain and reachable
+
+
+def tiled(shape: Shape) -> Shape:
+    """Heads of up to 128 leave registers for longer runs, and to hold and rotate the queries."""
+    small = shape.dim <= 128
+    return replace(
+        shape,
+        rows=2 * ROWS.value,
+        keys=_PIECE.value * (2 if small else 1),
+        group=math.gcd(shape.group, 16),  # the copy engine takes only powers of two
+        first_stored=shape.heads if small else 0,
+    )
 
 
 def query_tiles(qkv: Tensor, shape: Shape) -> TensorDescriptor:
@@ -53,13 +68,14 @@ def attend(
     Taken: gl.tensor, Partials: gl.tensor, LogTotals: gl.tensor, Out: gl.tensor, scale: gl.tensor,
     S: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Queries come unrotated. Like the plain wide kernel, this waits before it releases."""
+    """Like the plain wide kernel, this waits before it releases."""
     MATRIX: gl.constexpr = gl.NVMMASharedLayout(2 * _LINE, 16)
+    VALUES: gl.constexpr = 3 if S.dim <= 128 else 2
     shared = (
         rings.new_mailbox(),
         rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [1, S.rows, S.dim], MATRIX)),
         rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [2, S.keys, S.dim], MATRIX)),
-        rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [3, S.keys, S.dim], MATRIX)),
+        rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [VALUES, S.keys, S.dim], MATRIX)),
         Items, Tokens, Rotary,
     )  # fmt: skip
     outputs = Partials, LogTotals, Out
@@ -88,8 +104,9 @@ def _fetch(
     while index < gl.load(Items) * (S.heads // GROUP):
         token, head, row, lead, size, begin, end, _, _ = read_item(Items, Tokens, index, S)
         rings.post(mailbox, done, index)
-        angle = 32 * gl.arange(0, TOKENS * S.dim // 32, rings.spread(1, 1))
-        prefetch_lines(Rotary + lead.to(gl.int64) * S.dim + gl.minimum(angle, size * S.dim - 1))
+        if S.first_stored:
+            angle = 32 * gl.arange(0, TOKENS * S.dim // 32, rings.spread(1, 1))
+            prefetch_lines(Rotary + lead.to(gl.int64) * S.dim + gl.minimum(angle, size * S.dim - 1))
         slot, full = rings.claim(queries, done)
         mbarrier.expect(full, STRIPS * Queries.block_type.nbytes)
         strips = view(slot, Queries.dtype, [STRIPS, TOKENS, GROUP, _LINE], Queries.layout)
@@ -97,10 +114,9 @@ def _fetch(
             copy_in(Queries, [token.to(gl.int32), head, strip * _LINE], full, strips.index(strip))
         Row, kv_head = Table + row * table_stride, head // (S.heads // S.kv_heads)
         for start in range(begin, end, S.keys):
-            pieces = (
-                _locate(Row, kv_head, layer, start, end, lead, S),
-                _locate(Row, kv_head, layer, start + _PIECE, end, lead, S),
-            )
+            pieces = gl.tuple([_locate(Row, kv_head, layer, start, end, lead, S)])
+            if S.keys > _PIECE:
+                pieces += (_locate(Row, kv_head, layer, start + _PIECE, end, lead, S),)
             _fetch_run(keys, turn, Cache, pieces, 0, STRIPS)
             _fetch_run(values, turn, Cache, pieces, S.block_size, STRIPS)
             turn += 1
@@ -127,12 +143,14 @@ def _fetch_run(
     ring: Ring, turn: gl.tensor, Cache: gl.tensor, pieces: gl.tuple, offset: gl.tensor,
     STRIPS: gl.constexpr,
 ) -> None:  # fmt: skip
+    PIECES: gl.constexpr = len(pieces)
     slot, full = rings.claim(ring, turn)
-    mbarrier.expect(full, 2 * STRIPS * Cache.block_type.nbytes)
-    parts = view(slot, Cache.dtype, [2 * STRIPS, 1, _PIECE, _LINE], Cache.layout)
-    for part in gl.static_range(2 * STRIPS):
-        row, unused = pieces[part % 2]
-        copy_in(Cache, [row + offset - unused, unused, part // 2 * _LINE], full, parts.index(part))
+    mbarrier.expect(full, PIECES * STRIPS * Cache.block_type.nbytes)
+    parts = view(slot, Cache.dtype, [PIECES * STRIPS, 1, _PIECE, _LINE], Cache.layout)
+    for part in gl.static_range(PIECES * STRIPS):
+        row, unused = pieces[part % PIECES]
+        corner = [row + offset - unused, unused, part // PIECES * _LINE]
+        copy_in(Cache, corner, full, parts.index(part))
 
 
 @gluon.jit
@@ -149,10 +167,14 @@ def _multiply(
     done, turn, index = 0, 0, rings.collect(mailbox, 0)
     while index >= 0:
         _, _, _, lead, size, begin, end, _, _ = read_item(Items, Tokens, index, S)
-        q = take(queries, done).slice(HALF * ROWS, ROWS).load(QUERIES)
-        free(queries, done)
-        q = _rotated(q, Rotary, Gains, eps, lead, size, HALF, S)
+        q = take(queries, done).slice(HALF * ROWS, ROWS)
+        if S.first_stored:
+            q = q.load(QUERIES)
+            free(queries, done)
+            q = _rotated(q, Rotary, Gains, eps, lead, size, HALF, S)
         y, log_total, turn = _sweep(q, keys, values, turn, begin, end, lead, scale, HALF, S)
+        if not S.first_stored:
+            free(queries, done)
 
         # Reading these again costs less than the registers to hold them.
         token, head, _, _, size, _, _, parts, partial = read_item(Items, Tokens, index, S)
