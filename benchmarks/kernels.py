@@ -17,13 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from baton.kernels.attention import plan_attention
+from baton.kernels.attention import attend_latent, plan_attention
 from baton.kernels.batch import expand
 from baton.kernels.cache import stored_width
 from baton.kernels.fp8 import E4M3, quantize
 from baton.kernels.linear import mlp
 from baton.kernels.moe import mixture
-from baton.kernels.weights import Experts, Heads, Linear, Norm, pack
+from baton.kernels.weights import Experts, Heads, Latent, Linear, Norm, pack
 
 COPIES = 4
 BLOCK_SIZE = 64
@@ -126,8 +126,16 @@ def attention(
     rows = torch.tensor([(row, *segment) for row, segment in enumerate(segments)]).int()
     batch = expand(rows, torch.zeros(len(rows), longest, dtype=torch.int32), tokens)
     rotary = torch.rand(longest, width - dim or dim)
-    attend = plan_attention(batch, cache, table, Heads(heads, dim**-0.5, rotary), torch.bfloat16)
+    kind = Heads(heads, dim**-0.5, rotary, expanded=(128, 128) if latent else None)
+    attend = plan_attention(batch, cache, table, kind, torch.bfloat16)
     qkv, gain = randn(tokens, (heads + planes * kv_heads) * width), norm(dim)
+
+    ups = Latent(gain, *randn(2, heads, 128, dim, std=0.04))
+
+    def ours(copy: int) -> Tensor:
+        if latent:
+            return attend_latent(attend, qkv[:, : heads * 192], qkv[:, -width:], copy, ups)
+        return attend(qkv, copy, gain, gain)
 
     (start, count), peer = segments[0], None
     if len(set(segments)) == 1 and (start == 0 or count == 1) and not latent:
@@ -138,11 +146,12 @@ def attention(
             with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
                 F.scaled_dot_product_attention(q, *kv[copy], is_causal=count > 1, enable_gqa=True)
 
+    both = 192 + 128 if latent else 2 * dim  # the widths of a key and a value, once expanded
     return Case(
-        lambda copy: attend(qkv, copy, None if latent else gain, gain),
+        ours,
         peer,
         sum(map(sum, segments)) * kv_heads * planes * shape[-1] * cache.itemsize,
-        sum(2 * heads * (width + dim) * n * (start + (n + 1) / 2) for start, n in segments),
+        sum(2 * heads * both * n * (start + (n + 1) / 2) for start, n in segments),
     )
 
 
@@ -167,6 +176,10 @@ def cases() -> Iterator[tuple[str, Callable[[], Case]]]:
         yield f"prefill {tokens:,}", partial(attention, [(0, tokens)])
     for dim in (64, 256):
         yield f"prefill 4,096, heads of {dim}", partial(attention, [(0, 4096)], dim=dim)
+    yield (
+        "prefill, 2,048 tokens over 16,000, latent",
+        partial(attention, [(16000, 2048)], latent=True),
+    )
     yield "prefill 4,096, latent", partial(attention, [(0, 4096)], latent=True)
 
 

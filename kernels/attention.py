@@ -51,14 +51,16 @@ def attend_latent(attend: Attend, q: Tensor, kv: Tensor, layer: int, latent: Lat
     neither yet normed or rotated. The result is [tokens, heads * value dim].
     """
     heads, unrotated, rank = latent.key_up.shape
-    q = q.unflatten(1, (heads, -1)).transpose(0, 1)
+    by_head = q.unflatten(1, (heads, -1)).transpose(0, 1)
     fused = kv.new_empty(len(kv), heads + 1, kv.shape[1])
     queries = fused[:, :heads].transpose(0, 1)
-    torch.bmm(q[..., :unrotated], latent.key_up, out=queries[..., :rank])
-    queries[..., rank:], fused[:, heads] = q[..., unrotated:], kv
+    torch.bmm(by_head[..., :unrotated], latent.key_up, out=queries[..., :rank])
+    queries[..., rank:], fused[:, heads] = by_head[..., unrotated:], kv
     attended = attend(fused.flatten(1), layer, None, latent.norm).unflatten(1, (heads, rank))
     out = kv.new_empty(len(kv), heads, latent.value_up.shape[1])
     torch.bmm(attended.transpose(0, 1), latent.value_up.mT, out=out.transpose(0, 1))
+    if isinstance(attend, TritonAttention) and attend.expansion:
+        attend.expansion.attend(q, fused.flatten(1), layer, latent, out)
     return out.flatten(1)
 
 

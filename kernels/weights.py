@@ -71,6 +71,7 @@ class Heads:
     scale: float  # of the scores
     rotary: Tensor  # [positions, dim] float32: dim / 2 cosines, then their sines
     window: int | None = None  # a token sees this many tokens, itself included
+    expanded: tuple[int, int] | None = None  # a latent head's unrotated key and value widths
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,11 +77,12 @@ class Transformer:
         ]
         weights.ignore(*model.unused_prefixes)
         weights.check_all_used()
+        widths = (model.latent.plain_dim, model.latent.value_dim) if model.latent else None
         self._heads: dict[tuple[Rope, int | None], Heads] = {}
         for rope, window in dict.fromkeys((layer.rope, layer.window) for layer in model.layers):
             table = rotary_table(rope, model.head_dim, context_len, self.device)
             count = len(share.of(model.heads))
-            self._heads[rope, window] = Heads(count, model.attention_scale, table, window)
+            self._heads[rope, window] = Heads(count, model.attention_scale, table, window, widths)
 
     def empty_block(self, block_size: int, dtype: torch.dtype) -> Tensor:
         """A cache of one block for this rank: [1, kv_head, layer, K|V, token, dim]."""

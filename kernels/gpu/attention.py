@@ -20,6 +20,7 @@ from baton.kernels.batch import Batch
 from baton.kernels.cache import is_latent, row_width
 from baton.kernels.gpu import layout, pages, softmax
 from baton.kernels.gpu.hopper import attention as hopper
+from baton.kernels.gpu.hopper import expanded
 from baton.kernels.gpu.hopper.rings import REGISTERS
 from baton.kernels.gpu.launch import launch, padded, prefetch, release, wait
 from baton.kernels.gpu.pages import Shape, key_page, load_rows, rotate_and_store
@@ -101,12 +102,14 @@ class TritonAttention:
             layout.Cut(tile_tokens, tiled.keys, wide.programs, shape.heads // tiled.group),
             shape.block_size, shape.window, not shape.tail,
         )  # fmt: skip
+        self.expansion, chosen = None, None
+        if expanded.suits(tokens, heads, shape, dtype):
+            self.expansion = expanded.Expansion(batch, cache, block_table, heads, shape, dtype)
+            chosen = ~self.expansion.chosen
         self._work = layout.divide(
-            batch.segments, batch.positions, batch.owners, block_table, rules
+            batch.segments, batch.positions, batch.owners, block_table, rules, chosen
         )
-        size = (self._work.partials, shape.heads)
-        self._partials = cache.new_empty(*size, shape.dim, dtype=torch.float32)
-        self._log_totals = cache.new_empty(size, dtype=torch.float32)
+        self._partials = softmax.new_partials(self._work, shape)
 
     def __call__(
         self, qkv: Tensor, layer: int, q_norm: Norm | None = None, k_norm: Norm | None = None
@@ -117,7 +120,7 @@ class TritonAttention:
         q_gains, k_gains = q_norm and q_norm.weight, k_norm and k_norm.weight
         eps = k_norm.eps if k_norm else 0.0
         inputs = (qkv, self._cache, work.tokens, rotary, q_gains, k_gains, eps, layer)
-        outputs = (self._partials, self._log_totals, out)
+        outputs = (*self._partials, out)
         if tokens > 1 or shape.tail:
             heads = shape.heads if shape.tail else shape.heads + 2 * shape.kv_heads
             grid = (tokens, triton.cdiv(heads - shape.first_stored, pages.STORE_HEADS.value))
@@ -138,12 +141,7 @@ class TritonAttention:
                 kernel, (tiling.programs,), *arguments, tiled,
                 num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
             )  # fmt: skip
-        grid = (min(tokens, 256), triton.cdiv(shape.heads, softmax.MERGE_HEADS.value))
-        # Told that it may use these registers, the assembler issues a step's loads together.
-        registers = min(255, max(64, shape.span // 2))
-        launch(
-            softmax.merge, grid, work.tokens, work.taken, *outputs, tokens, shape, maxnreg=registers
-        )
+        softmax.merge(work, self._partials, out, shape)
         return out
 
 

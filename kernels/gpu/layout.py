@@ -71,13 +71,15 @@ def expand(segments: Tensor, token_table: Tensor, tokens: int) -> tuple[Tensor, 
 
 
 def divide(
-    segments: Tensor, positions: Tensor, owners: Tensor, block_table: Tensor, rules: Rules
-) -> Work:
+    segments: Tensor, positions: Tensor, owners: Tensor, block_table: Tensor, rules: Rules,
+    chosen: Tensor | None,
+) -> Work:  # fmt: skip
+    """Segments that are not `chosen` get their blocks, but no work and no output."""
     count, partials = len(owners), rules.narrow_partials + rules.wide_partials
     tokens = owners.new_empty(count, FIELDS.value)
     items = owners.new_empty(2, (count + partials + 4) // 4 * 4)
     sizes = (count, segments.stride(0), block_table.stride(0), items.stride(0))
-    _divide[(2,)](segments, positions, owners, block_table, tokens, items, *sizes, rules)
+    _divide[(2,)](segments, chosen, positions, owners, block_table, tokens, items, *sizes, rules)
     # Zeroing is an ordinary launch, so no later kernel starts before the plan is complete.
     return Work(tokens, items, owners.new_zeros(2, 4), partials)
 
@@ -134,9 +136,9 @@ def _expand(
 
 @triton.jit(do_not_specialize=_VARYING)
 def _divide(
-    Segments: tl.tensor, Positions: tl.tensor, Owners: tl.tensor, Table: tl.tensor,
-    Tokens: tl.tensor, Items: tl.tensor, tokens: tl.tensor, segment_stride: tl.tensor,
-    table_stride: tl.tensor, item_stride: tl.tensor, R: tl.constexpr,
+    Segments: tl.tensor, Chosen: tl.tensor, Positions: tl.tensor, Owners: tl.tensor,
+    Table: tl.tensor, Tokens: tl.tensor, Items: tl.tensor, tokens: tl.tensor,
+    segment_stride: tl.tensor, table_stride: tl.tensor, item_stride: tl.tensor, R: tl.constexpr,
 ) -> None:  # fmt: skip
     """Program 0 divides the narrow tiles, and program 1 the wide ones."""
     wide = tl.program_id(0) == 1
@@ -158,6 +160,9 @@ def _divide(
         runs = tl.where(mine, tl.cdiv(lead + size, keys) - oldest, 0)
         entry = Table + row.to(tl.int64) * table_stride + position // R.block_size
         at = Tokens + token * FIELDS
+        if Chosen is not None:
+            runs = tl.where(tl.load(Chosen + owner, mine, 0), runs, 0)
+            tl.store(at + PARTS, 1, mine)
         tl.store(at + ROW, row, mine)
         tl.store(at + POSITION, position, mine)
         tl.store(at + TILE_TOKENS, size, mine)

@@ -48,7 +48,7 @@ def _scales(Cache: tl.tensor, page: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _columns(TAIL: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def columns(TAIL: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A row's main columns or its tail's, as [1, span], and which of them exist."""
     d = tl.arange(0, S.tail_span if TAIL else S.span)[None, :]
     return TAIL * S.dim + d, d < (S.tail if TAIL else S.dim)
@@ -56,7 +56,7 @@ def _columns(TAIL: tl.constexpr, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def load_rows(Rows: tl.tensor, wanted: tl.tensor, TAIL: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    column, exists = _columns(TAIL, S)
+    column, exists = columns(TAIL, S)
     return tl.load(Rows + column, wanted & exists, 0.0)
 
 
@@ -81,7 +81,7 @@ def _store(
     wanted: tl.tensor, TAIL: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     slot = position % S.block_size
-    column, exists = _columns(TAIL, S)
+    column, exists = columns(TAIL, S)
     if S.fp8:
         tl.store(_scales(Cache, page, S) + slot, scale, wanted)
         rows /= scale
@@ -157,7 +157,7 @@ def store_tokens(
             )
         if S.first_stored < S.heads:
             tl.debug_barrier()  # other threads read what this one overwrites
-            column, exists = _columns(1 if S.tail else 0, S)
+            column, exists = columns(1 if S.tail else 0, S)
             tl.store(Qkv + head * (S.dim + S.tail) + column, y, (head < S.heads) & exists)
 
 

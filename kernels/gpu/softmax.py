@@ -3,16 +3,33 @@
 The running state is each row's top score (in base 2), its total weight, and its weighted values.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from baton.kernels.gpu.launch import release, wait
-from baton.kernels.gpu.layout import FIELDS, PARTIAL, PARTS
-from baton.kernels.gpu.pages import key_page, load_run
+from baton.kernels.gpu.launch import launch, release, wait
+from baton.kernels.gpu.layout import FIELDS, PARTIAL, PARTS, Work
+from baton.kernels.gpu.pages import Shape, key_page, load_run
 
-MERGE_HEADS = tl.constexpr(4)  # in a program
+_MERGE_HEADS = tl.constexpr(4)  # in a program
 _MERGE_STEP = tl.constexpr(8)  # parts whose loads overlap
 LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum keeps an empty range free of NaN
+
+
+def new_partials(work: Work, shape: Shape) -> tuple[Tensor, Tensor]:
+    """Room for the split tokens' outputs, and for the logs of their totals."""
+    logs = work.tokens.new_empty(work.partials, shape.heads, dtype=torch.float32)
+    return logs.new_empty(*logs.shape, shape.dim), logs
+
+
+def merge(work: Work, partials: tuple[Tensor, Tensor], out: Tensor, shape: Shape) -> None:
+    grid = (min(len(out), 256), triton.cdiv(shape.heads, _MERGE_HEADS.value))
+    # Told that it may use these registers, the assembler issues a step's loads together.
+    registers = min(255, max(64, shape.span // 2))
+    launch(
+        _merge, grid, work.tokens, work.taken, *partials, out, len(out), shape, maxnreg=registers
+    )
 
 
 @triton.jit
@@ -103,12 +120,12 @@ def store_part(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def merge(
+def _merge(
     Tokens: tl.tensor, Taken: tl.tensor, Partials: tl.tensor, LogTotals: tl.tensor, Out: tl.tensor,
     tokens: tl.tensor, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a token's parts by their totals. Padding has no parts, and comes to zero."""
-    head = tl.program_id(1) * MERGE_HEADS + tl.arange(0, MERGE_HEADS)[:, None]
+    head = tl.program_id(1) * _MERGE_HEADS + tl.arange(0, _MERGE_HEADS)[:, None]
     d = tl.arange(0, S.span)[None, :]
     release()
     for base in range(tl.program_id(0), tokens, 32 * tl.num_programs(0)):
@@ -121,8 +138,8 @@ def merge(
             parts = tl.load(Tokens + token * FIELDS + PARTS)
             partial = tl.load(Tokens + token * FIELDS + PARTIAL)
             wait()
-            top = tl.full([MERGE_HEADS, 1], LOWEST, tl.float32)
-            total, acc = tl.zeros_like(top), tl.full([MERGE_HEADS, S.span], 0, tl.float32)
+            top = tl.full([_MERGE_HEADS, 1], LOWEST, tl.float32)
+            total, acc = tl.zeros_like(top), tl.full([_MERGE_HEADS, S.span], 0, tl.float32)
             for first in range(0, parts, _MERGE_STEP):
                 slot = (partial + first) * S.heads + head
                 Logs, Values = LogTotals + slot, Partials + slot * S.dim + d

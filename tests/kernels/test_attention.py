@@ -28,6 +28,7 @@ class Step:
     window: int | None = None
     norms: bool = True
     rotated: int = 0  # if not 0, the cache is latent and this many of its `dim` columns rotate
+    expands: bool = False
 
     def fill(self, twins):
         size, longest = self.block_size, max(start + count for start, count in self.segments)
@@ -61,7 +62,8 @@ class Step:
         rows = [(row, *segment) for row, segment in enumerate(self.segments)]
         ids = torch.zeros(len(rows), len(self.rotary), dtype=torch.int32)
         batch = expand(put(torch.tensor(rows, dtype=torch.int32)), put(ids), len(self.qkv))
-        heads = Heads(self.heads, self.dim**-0.5, self.rotary.to(cache.device), self.window)
+        widths = (128, 128) if self.expands else None
+        heads = Heads(self.heads, self.dim**-0.5, self.rotary.to(cache.device), self.window, widths)
         return plan_attention(
             batch, cache, put(self.table + first_block), heads, put(self.qkv).dtype
         )
@@ -185,6 +187,29 @@ def test_latent_attention_is_attention_over_the_expanded_keys_and_values(twins):
         queries, keys, compressed @ value_up.mT, is_causal=True, scale=40**-0.5
     )
     torch.testing.assert_close(compute(torch.clone), expected.transpose(0, 1).flatten(1))
+    twins.check(compute, slack=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block_size", [16, 64])
+@pytest.mark.parametrize("room", [9000, 2500])
+def test_expanded_chunks_match_beside_those_that_stay_compressed(block_size, room, monkeypatch):
+    monkeypatch.setattr("baton.kernels.gpu.hopper.expanded._MOST_BYTES", room * 2 * (576 + 1024))
+    twins = Twins(torch.bfloat16)
+    segments = [(300, 1), (200, 7), (0, 333), (0, 0), (1900, 64), (5, 1), (700, 200), (130, 63)]
+    step = Step(segments, 5, 4, 1, 576, block_size, rotated=64, expands=True).fill(twins)
+    q, kv = twins.randn(len(step.qkv), 4 * 192, std=2), twins.randn(len(step.qkv), 576)
+    ups = twins.randn(2, 4, 128, 512, std=512**-0.5)
+
+    def compute(put):
+        latent = Latent(Norm(put(step.gains[1][0]), 0.1), *map(put, ups))
+        attend = step.plan(put, put(step.cache))
+        outs = [attend_latent(attend, put(q), put(kv), 1, latent) for _ in range(2)]
+        if outs[0].is_cuda:
+            expanded = [2, 4, 6] if room > 3500 else [2, 4]
+            assert attend.expansion.chosen.nonzero()[:, 0].tolist() == expanded
+        return outs
+
     twins.check(compute, slack=2)
 
 

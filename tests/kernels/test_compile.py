@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 
-from baton.kernels.attention import plan_attention
+from baton.kernels.attention import attend_latent, plan_attention
 from baton.kernels.batch import expand
 from baton.kernels.cache import stored_width
 from baton.kernels.fp8 import E4M3, Fp8
 from baton.kernels.linear import linear
 from baton.kernels.moe import mixture
-from baton.kernels.weights import Experts, Groups, Heads, Linear, Norm
+from baton.kernels.weights import Experts, Groups, Heads, Latent, Linear, Norm
 from tests.kernels.offline import GPUS, compile_only
 
 
@@ -30,15 +30,20 @@ def matrix(fp8, *shape):
     return Fp8(empty(*shape, dtype=E4M3), scales) if fp8 else empty(*shape)
 
 
-def attention(tokens, layer=0, rows=4, dim=128, tail=0, cached=torch.bfloat16, window=None):
-    kv_heads, planes = (1, 1) if tail else (4, 2)
-    cache = empty(rows, kv_heads, 40, planes, 64, stored_width(dim + tail, cached), dtype=cached)
-    heads = Heads(16, 0.1, empty(8, tail or dim, dtype=torch.float32), window)
+def attention(tokens, layer=0, rows=4, dim=128, cached=torch.bfloat16, window=None):
+    cache = empty(rows, 4, 40, 2, 64, stored_width(dim, cached), dtype=cached)
+    heads = Heads(16, 0.1, empty(8, dim, dtype=torch.float32), window)
     batch, norm = expand(ints(rows, 4), ints(rows, rows), tokens), Norm(empty(dim), 1e-6)
     attend = plan_attention(batch, cache, ints(rows, rows), heads, torch.bfloat16)
-    attend(
-        empty(tokens, (16 + planes * kv_heads) * (dim + tail)), layer, None if tail else norm, norm
-    )
+    attend(empty(tokens, 24 * dim), layer, norm, norm)
+
+
+def latent_attention(tokens):
+    cache, table = empty(4, 1, 40, 1, 64, 576), ints(4, 4)
+    heads = Heads(16, 0.1, empty(8, 64, dtype=torch.float32), expanded=(128, 128))
+    attend = plan_attention(expand(ints(4, 4), table, tokens), cache, table, heads)
+    latent = Latent(Norm(empty(512), 1e-6), *empty(2, 16, 128, 512))
+    attend_latent(attend, empty(tokens, 16 * 192), empty(tokens, 576), 0, latent)
 
 
 def layers(tokens, fp8=False, **routing):
@@ -52,7 +57,7 @@ def compile_everything(capability):
     with compile_only(capability) as launched:
         for tokens in (1, 2, 2048):
             attention(tokens)
-        attention(2, dim=512, tail=64)
+        latent_attention(192)
         for tokens in (1, 8, 2048):
             layers(tokens)
         if capability == 90:
@@ -67,6 +72,7 @@ def compile_everything(capability):
         for size in (1, 3, 16, 17):
             attention(size, layer=size, rows=size)
         attention(2112)
+        latent_attention(2112)
         layers(2112)
         assert {kernel.name for kernel in set(launched) - warm} == set()
 

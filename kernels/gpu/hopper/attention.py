@@ -26,7 +26,7 @@ from baton.kernels.gpu.pages import Shape, key_page
 from baton.kernels.gpu.softmax import LOWEST, finish, store_part, store_whole, weigh
 
 _PIECE = gl.constexpr(64)  # keys in one copy, which must lie in one block.
-_LINE = gl.constexpr(rings.LINE_BYTES // 2)
+LINE = gl.constexpr(rings.LINE_BYTES // 2)
 
 
 def suits(cache: Tensor, shape: Shape) -> bool:
@@ -48,7 +48,7 @@ def tiled(shape: Shape) -> Shape:
 
 
 def query_tiles(qkv: Tensor, shape: Shape) -> TensorDescriptor:
-    tile = [shape.rows // shape.group, shape.group, _LINE.value]
+    tile = [shape.rows // shape.group, shape.group, LINE.value]
     return rings.tiles(qkv.unflatten(1, (-1, shape.dim)), tile)
 
 
@@ -58,7 +58,7 @@ def cache_tiles(cache: Tensor, shape: Shape) -> TensorDescriptor:
     So a copy from [r - n, n] is the piece at r with its last n rows out of bounds, and zero.
     """
     pieces = cache.view(-1, shape.dim).unfold(0, _PIECE.value, 1).mT
-    return rings.tiles(pieces, [1, _PIECE.value, _LINE.value])
+    return rings.tiles(pieces, [1, _PIECE.value, LINE.value])
 
 
 @gluon.jit(do_not_specialize=["layer", "table_stride"])
@@ -69,37 +69,42 @@ def attend(
     S: gl.constexpr,
 ) -> None:  # fmt: skip
     """Like the plain wide kernel, this waits before it releases."""
-    MATRIX: gl.constexpr = gl.NVMMASharedLayout(2 * _LINE, 16)
-    VALUES: gl.constexpr = 3 if S.dim <= 128 else 2
-    shared = (
-        rings.new_mailbox(),
-        rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [1, S.rows, S.dim], MATRIX)),
-        rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [2, S.keys, S.dim], MATRIX)),
-        rings.new_ring(gl.allocate_shared_memory(Cache.dtype, [VALUES, S.keys, S.dim], MATRIX)),
-        Items, Tokens, Rotary,
-    )  # fmt: skip
+    shared = new_rings(Cache.dtype, S) + (Items, Tokens)  # noqa: RUF005 (Triton has no unpacking)
     outputs = Partials, LogTotals, Out
     wait()
     release()
     gl.warp_specialize(
         [
-            (_multiply, (shared, Gains, eps, scale, outputs, gl.constexpr(0), S)),
-            (_multiply, (shared, Gains, eps, scale, outputs, gl.constexpr(1), S)),
-            (_fetch, (shared, Queries, Cache, layer, Table, table_stride, Taken, S)),
+            (multiply, (shared, None, Rotary, Gains, eps, scale, outputs, gl.constexpr(0), S)),
+            (multiply, (shared, None, Rotary, Gains, eps, scale, outputs, gl.constexpr(1), S)),
+            (_fetch, (shared, Rotary, Queries, Cache, layer, Table, table_stride, Taken, S)),
         ],
         [4, 1], [232, 40],
     )  # fmt: skip
 
 
 @gluon.jit
+def new_rings(dtype: gl.constexpr, S: gl.constexpr) -> gl.tuple:
+    """The mailbox, and the rings of queries, keys and values."""
+    MATRIX: gl.constexpr = gl.NVMMASharedLayout(2 * LINE, 16)
+    VALUES: gl.constexpr = 3 if S.dim + S.tail <= 128 else 2
+    return (
+        rings.new_mailbox(),
+        rings.new_ring(gl.allocate_shared_memory(dtype, [1, S.rows, S.dim], MATRIX)),
+        rings.new_ring(gl.allocate_shared_memory(dtype, [2, S.keys, S.dim], MATRIX)),
+        rings.new_ring(gl.allocate_shared_memory(dtype, [VALUES, S.keys, S.dim], MATRIX)),
+    )
+
+
+@gluon.jit
 def _fetch(
-    shared: gl.tuple, Queries: gl.tensor, Cache: gl.tensor, layer: gl.tensor, Table: gl.tensor,
-    table_stride: gl.tensor, Taken: gl.tensor, S: gl.constexpr,
+    shared: gl.tuple, Rotary: gl.tensor, Queries: gl.tensor, Cache: gl.tensor, layer: gl.tensor,
+    Table: gl.tensor, table_stride: gl.tensor, Taken: gl.tensor, S: gl.constexpr,
 ) -> None:  # fmt: skip
-    STRIPS: gl.constexpr = S.dim // _LINE
+    STRIPS: gl.constexpr = S.dim // LINE
     TOKENS: gl.constexpr = S.rows // S.group
     GROUP: gl.constexpr = S.group
-    mailbox, queries, keys, values, Items, Tokens, Rotary = shared
+    mailbox, queries, keys, values, Items, Tokens = shared
     index, done, turn = gl.program_id(0), 0, 0
     while index < gl.load(Items) * (S.heads // GROUP):
         token, head, row, lead, size, begin, end, _, _ = read_item(Items, Tokens, index, S)
@@ -109,9 +114,9 @@ def _fetch(
             prefetch_lines(Rotary + lead.to(gl.int64) * S.dim + gl.minimum(angle, size * S.dim - 1))
         slot, full = rings.claim(queries, done)
         mbarrier.expect(full, STRIPS * Queries.block_type.nbytes)
-        strips = view(slot, Queries.dtype, [STRIPS, TOKENS, GROUP, _LINE], Queries.layout)
+        strips = view(slot, Queries.dtype, [STRIPS, TOKENS, GROUP, LINE], Queries.layout)
         for strip in gl.static_range(STRIPS):
-            copy_in(Queries, [token.to(gl.int32), head, strip * _LINE], full, strips.index(strip))
+            copy_in(Queries, [token.to(gl.int32), head, strip * LINE], full, strips.index(strip))
         Row, kv_head = Table + row * table_stride, head // (S.heads // S.kv_heads)
         for start in range(begin, end, S.keys):
             pieces = gl.tuple([_locate(Row, kv_head, layer, start, end, lead, S)])
@@ -146,21 +151,22 @@ def _fetch_run(
     PIECES: gl.constexpr = len(pieces)
     slot, full = rings.claim(ring, turn)
     mbarrier.expect(full, PIECES * STRIPS * Cache.block_type.nbytes)
-    parts = view(slot, Cache.dtype, [PIECES * STRIPS, 1, _PIECE, _LINE], Cache.layout)
+    parts = view(slot, Cache.dtype, [PIECES * STRIPS, 1, _PIECE, LINE], Cache.layout)
     for part in gl.static_range(PIECES * STRIPS):
         row, unused = pieces[part % PIECES]
-        corner = [row + offset - unused, unused, part // PIECES * _LINE]
+        corner = [row + offset - unused, unused, part // PIECES * LINE]
         copy_in(Cache, corner, full, parts.index(part))
 
 
 @gluon.jit
-def _multiply(
-    shared: gl.tuple, Gains: gl.tensor, eps: gl.tensor, scale: gl.tensor, outputs: gl.tuple,
-    HALF: gl.constexpr, S: gl.constexpr,
+def multiply(
+    shared: gl.tuple, tails: gl.tuple, Rotary: gl.tensor, Gains: gl.tensor, eps: gl.tensor,
+    scale: gl.tensor, outputs: gl.tuple, HALF: gl.constexpr, S: gl.constexpr,
 ) -> None:  # fmt: skip
+    """One group's work. `tails`, if any, are slots for further columns of the queries and keys."""
     QUERIES: gl.constexpr = gl.DotOperandLayout(0, rings.product_layout(S.keys), 2)
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    mailbox, queries, keys, values, Items, Tokens, Rotary = shared
+    mailbox, queries, keys, values, Items, Tokens = shared
     Partials, LogTotals, Out = outputs
     if HALF:
         _pass_turn(HALF)
@@ -172,7 +178,7 @@ def _multiply(
             q = q.load(QUERIES)
             free(queries, done)
             q = _rotated(q, Rotary, Gains, eps, lead, size, HALF, S)
-        y, log_total, turn = _sweep(q, keys, values, turn, begin, end, lead, scale, HALF, S)
+        y, log_total, turn = _sweep(q, tails, keys, values, turn, begin, end, lead, scale, HALF, S)
         if not S.first_stored:
             free(queries, done)
 
@@ -211,8 +217,8 @@ def _rotated(
 
 @gluon.jit
 def _sweep(
-    q: gl.tensor, keys: Ring, values: Ring, turn: gl.tensor, begin: gl.tensor, end: gl.tensor,
-    lead: gl.tensor, scale: gl.tensor, HALF: gl.constexpr, S: gl.constexpr,
+    q: gl.tensor, tails: gl.tuple, keys: Ring, values: Ring, turn: gl.tensor, begin: gl.tensor,
+    end: gl.tensor, lead: gl.tensor, scale: gl.tensor, HALF: gl.constexpr, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """What `softmax.sweep` returns, and the rings' next turn."""
     SUMS: gl.constexpr = rings.product_layout(S.dim)
@@ -224,14 +230,14 @@ def _sweep(
     top = gl.full([ROWS], LOWEST, gl.float32, lane.type.layout)
     total, sums = gl.zeros_like(top), gl.full([ROWS, S.dim], 0, gl.float32, SUMS)
 
-    scores = warpgroup_mma(q, take(keys, turn).permute([1, 0]), blank, use_acc=False)
+    scores = warpgroup_mma_wait(0, [_score(q, take(keys, turn), tails, turn, blank, HALF, S)])
     free(keys, turn)
     top, total, weights, _ = weigh(top, total, scores, key, begin, lead, position, scale, S)
     weights = gl.convert_layout(weights.to(q.dtype), WEIGHTS)
     for start in range(begin + S.keys, end, S.keys):
-        run = take(keys, turn + 1).permute([1, 0])
+        run = take(keys, turn + 1)
         _await_turn(HALF)
-        scoring = warpgroup_mma(q, run, blank, use_acc=False, is_async=True)
+        scoring = _score(q, run, tails, turn + 1, blank, HALF, S)
         summing = warpgroup_mma(weights, take(values, turn), sums, is_async=True)
         _pass_turn(HALF)
         scores = warpgroup_mma_wait(1, [scoring])
@@ -250,6 +256,19 @@ def _sweep(
         sums, gl.convert_layout(top, EACH_ROW), gl.convert_layout(total, EACH_ROW)
     )
     return y, log_total, turn + 1
+
+
+@gluon.jit
+def _score(
+    q: gl.tensor, run: rings.Slot, tails: gl.tuple, turn: gl.tensor, blank: gl.tensor,
+    HALF: gl.constexpr, S: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Start multiplying the queries by a run of keys."""
+    scoring = warpgroup_mma(q, run.permute([1, 0]), blank, use_acc=False, is_async=True)
+    if S.tail:
+        q_tail, key_tails = tails[0].slice(HALF * ROWS, ROWS), tails[1].index(turn % 2)
+        scoring = warpgroup_mma(q_tail, key_tails.permute([1, 0]), scoring, is_async=True)
+    return scoring
 
 
 @gluon.jit

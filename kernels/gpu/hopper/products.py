@@ -72,6 +72,11 @@ def gated_rows(
     return out, out_scales
 
 
+def leading_rows(x: Tensor, weight: Tensor, count: Tensor, out: Tensor) -> None:
+    """`x @ weight.T` for as many rows as `count` says. It is one row of `Queues.lengths`."""
+    _launch(x, None, weight[None], None, Queues(count, count), count[None], out, None)
+
+
 def _launch(
     x: Tensor, x_scales: Tensor | None, matrix: Matrix, activation: Activation | None,
     queues: Queues, places: Tensor, out: Tensor, out_scales: Tensor | None,
