@@ -2,8 +2,8 @@
 
 Prefill and decode share a step, so the weights are read once for both. The chunk is the largest
 that the runner's measured costs fit within the target. The limit is lifted when holding to it would
-not help: with no stream to protect, when the streams miss the target anyway, and when more prompt
-is queued than the whole device could finish by the first-token target.
+not help: with no stream to protect, when the smallest useful chunk misses the target anyway, and
+when more prompt is queued than the whole device could finish by the first-token target.
 """
 
 from bisect import bisect_right
@@ -48,11 +48,9 @@ class ChunkSizer:
 
     def protects(self, step: Step, backlog_tokens: int) -> bool:
         """Whether to hold `step`, which so far has only its streams, to the gap target."""
-        gap_s = self._targets.gap_s
         return (
             step.streams > 0
-            and self.predict_s(step) <= gap_s
-            and self._correction * self._costs.seconds(self._least) <= gap_s
+            and self.predict_s(step, 0, self._least_chunk(step)) <= self._targets.gap_s
             and backlog_tokens <= self.tokens_per_s * self._targets.first_token_s
         )
 
@@ -68,5 +66,8 @@ class ChunkSizer:
         """Like `room`, but a step's first chunk is always worth running."""
         count = self.room(step, start, wanted)
         if len(step.sequences) == step.streams:
-            return max(count, min(wanted, max(self._least - step.tokens, self._least // 4, 1)))
+            return max(count, min(wanted, self._least_chunk(step)))
         return count
+
+    def _least_chunk(self, step: Step) -> int:
+        return max(self._least - step.tokens, self._least // 4, 1)
