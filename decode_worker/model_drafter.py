@@ -75,7 +75,7 @@ class ModelDrafter:
     def _add(self, plan: StepPlan, seq: Sequence, count: int, samples: int) -> None:
         shadow = self._shadows[seq]
         params = replace(seq.job.params, logprobs=None, prompt_logprobs=None, grammar=None)
-        row = fill_row(plan, seq, shadow, params)
+        row = fill_row(plan, seq, shadow.computed, shadow, params)
         plan.segments.append(Segment(row, shadow.computed, count, samples))
         shadow.computed += count
 

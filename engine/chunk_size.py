@@ -14,6 +14,8 @@ from baton.protocol.settings.worker import TargetSettings
 
 _GAP_SHARE = 0.88  # the rest is left for error in the prediction and jitter on the way out
 _LEAST_EFFICIENCY = 0.2  # of the full prefill rate; smaller chunks would starve the queue
+_SHORT_TOKENS = 2048
+_SHORT_EFFICIENCY = 0.9  # of the full prefill rate; short steps below it are wasteful
 _SMOOTHING = 0.1
 
 
@@ -33,6 +35,17 @@ class ChunkSizer:
     @property
     def tokens_per_s(self) -> float:
         return self._full_rate / self._correction
+
+    def budget(self, prompts: int, backlog_tokens: int) -> int:
+        """The most prompt tokens in a step.
+
+        A short queue takes short steps, which a newcomer can get between. Where those are wasteful,
+        as when each reads every expert, only the last few of a long prompt are short.
+        """
+        steps = prompts
+        if _SHORT_TOKENS / self._costs.seconds(_SHORT_TOKENS) < _SHORT_EFFICIENCY * self._full_rate:
+            steps = max(prompts, backlog_tokens // 2 // _SHORT_TOKENS)
+        return min(self.step_tokens, steps * _SHORT_TOKENS)
 
     def predict_s(self, step: Step, start: int = 0, count: int = 0) -> float:
         """The time for `step` with a chunk of `count` more tokens from position `start`."""

@@ -15,12 +15,16 @@ class RowContents(Protocol):
     stored_blocks: int
 
 
-def fill_row(plan: StepPlan, seq: Sequence, held: RowContents, params: SamplingParams) -> int:
-    """Send the sequence's row only what it lacks, and return the row."""
+def fill_row(
+    plan: StepPlan, seq: Sequence, start: int, held: RowContents, params: SamplingParams
+) -> int:
+    """Send the sequence's row what it lacks to compute from `start`, and return the row."""
     if (row := seq.row) is None:
         raise RuntimeError(f"job {seq.job.id} was scheduled without blocks")
     if not held.stored:
         plan.setups.append(RowSetup(row, seq.job.prompt_len, params))
+        if params.repetition_penalty == 1:  # nothing else reads prompt tokens that have their KV
+            held.stored = min(start, seq.job.prompt_len)
     if held.stored < len(seq.tokens):
         plan.token_writes.append(RowWrite(row, held.stored, seq.tokens[held.stored :]))
         held.stored = len(seq.tokens)
@@ -46,7 +50,7 @@ class Step:
     def add(self, seq: Sequence, count: int, samples: int) -> None:
         """Compute the next `count` tokens of `seq`."""
         start = seq.launched
-        row = fill_row(self.plan, seq, seq, seq.job.params)
+        row = fill_row(self.plan, seq, start, seq, seq.job.params)
         self.plan.segments.append(Segment(row, start, count, samples))
         self.sequences.append(seq)
         seq.launched += count

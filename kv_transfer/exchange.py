@@ -14,10 +14,15 @@ from baton.kv_transfer.send_leases import SendLeases
 from baton.protocol.settings.worker import WorkerSettings
 
 _TICK_S = 0.02  # timers look at every lease, so they do not run on every turn
+# A read must end well within a lease's time. Yet on a shared GPU each one interrupts the lender.
+_SLICE_S = 0.05
+_LEAST_SLICE_BYTES = 1 << 28
 
 
 class Transport(Protocol):
     """Sends may be lost. Every read that is started is reported once, when it can write no more."""
+
+    link_bytes_per_s: dict[str, float]  # by peer, once measured
 
     def connect(self, peer: str, endpoint: bytes) -> None: ...
 
@@ -46,9 +51,9 @@ class Exchange:
         self._clock = clock
         self._actions: list[Action] = []
         self._next_tick = 0.0
-        slice_blocks = max(1, settings.transfer.slice_bytes // block_bytes)
+        self._slice_bytes, self._block_bytes = settings.transfer.slice_bytes, block_bytes
         self.sending = SendLeases(self._actions)
-        self.receiving = ReceiveLeases(self._actions, settings.lease, slice_blocks)
+        self.receiving = ReceiveLeases(self._actions, settings.lease, self._slice_blocks)
 
     def peer_left(self, peer: str) -> None:
         self.sending.peer_lost(peer)
@@ -79,6 +84,10 @@ class Exchange:
                 events.append(action)
         self._actions.clear()
         return events
+
+    def _slice_blocks(self, peer: str) -> int:
+        carried = int(self.transport.link_bytes_per_s.get(peer, 0) * _SLICE_S)
+        return max(1, (self._slice_bytes or max(_LEAST_SLICE_BYTES, carried)) // self._block_bytes)
 
     def _handle(self, peer: str, message: wire.Message) -> None:
         now = self._clock()

@@ -5,6 +5,7 @@ flight is not `Settled`, and its targets stay held, until that read ends or fail
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 
@@ -71,7 +72,10 @@ class _Read:
 
 
 class ReceiveLeases:
-    def __init__(self, actions: list[Action], settings: LeaseSettings, slice_blocks: int) -> None:
+    def __init__(
+        self, actions: list[Action], settings: LeaseSettings, slice_blocks: Callable[[str], int]
+    ) -> None:
+        """`slice_blocks` gives the most that one read from a peer may take."""
         self._actions = actions
         self._settings = settings
         self._slice_blocks = slice_blocks
@@ -175,7 +179,7 @@ class ReceiveLeases:
             first = next(iter(lease.targets), len(offer.blocks))
             ready = range(first, min(len(offer.blocks), first + len(lease.targets)))
             if ready and not busy:
-                busy, ready = True, ready[: self._slice_blocks]
+                busy, ready = True, ready[: self._slice_blocks(peer)]
                 targets = [lease.targets.pop(index) for index in ready]
                 sources = offer.blocks[ready.start : ready.stop]
                 self._reads[lease_id] = _Read(len(ready), now)

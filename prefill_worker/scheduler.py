@@ -18,7 +18,6 @@ from baton.kv_transfer.peer_cache import PeerCache
 from baton.prefill_worker.handoff import HandoffSender
 
 _PATIENCE = 8.0
-_TOKENS_A_PROMPT = 2048  # a short queue takes short steps, which a newcomer can get between
 
 
 class PrefillScheduler:
@@ -58,8 +57,9 @@ class PrefillScheduler:
             return
         token_s = _PATIENCE / self._sizer.tokens_per_s
         self._queue.sort(key=lambda seq: seq.rank + token_s * (len(seq.tokens) - seq.launched))
-        budget = min(self._sizer.step_tokens, _TOKENS_A_PROMPT * len(self._queue))
-        protect = self._sizer.protects(step, self.backlog_tokens)
+        backlog = self.backlog_tokens
+        budget = self._sizer.budget(len(self._queue), backlog)
+        protect = self._sizer.protects(step, backlog)
         for seq in self._queue:
             if protect and not self._sizer.fit(step, 0, 1):
                 break

@@ -39,7 +39,7 @@ class SimWorker:
         self._backlog: list[Callable[[], object]] = []  # what came due during a pause
         self._inbox: list[Callable[[], None]] = []
         self._turn_due = self._poll_due = False
-        self._link_rates: dict[str, float] = {}
+        self.link_bytes_per_s: dict[str, float] = {}
         self._messages: list[tuple[str, bytes]] = []
         self._ended_reads: list[tuple[int, bool]] = []
         hardware = device.hardware
@@ -62,7 +62,7 @@ class SimWorker:
         self.core = WorkerCore(parts, settings, roles)
 
     def load(self) -> Load:
-        return replace(self.core.load, link_bytes_per_s=self._link_rates)
+        return replace(self.core.load, link_bytes_per_s=self.link_bytes_per_s)
 
     def submit(self, action: Callable[[], None]) -> None:
         """Give the step thread something to do before its next turn."""
@@ -80,13 +80,15 @@ class SimWorker:
                 self._run(partial(self._deliver, router, Update(load=self.core.load)))
 
     def connect(self, peer: str, endpoint: bytes) -> None:
-        self._link_rates = self._link_rates | {peer: self._network.kv_bytes_per_s}
+        self.link_bytes_per_s = self.link_bytes_per_s | {peer: self._network.kv_bytes_per_s}
 
     def disconnect(self, peer: str) -> None:
-        self._link_rates = {key: rate for key, rate in self._link_rates.items() if key != peer}
+        self.link_bytes_per_s = {
+            key: rate for key, rate in self.link_bytes_per_s.items() if key != peer
+        }
 
     def send(self, peer: str, message: bytes) -> None:
-        if peer in self._link_rates:
+        if peer in self.link_bytes_per_s:
             for delay_s in self._network.lease_delays(self.id, peer):
                 self._timeline.after(delay_s, partial(self._everyone[peer].hear, self.id, message))
 
@@ -149,7 +151,7 @@ class SimWorker:
 
     def _deliver(self, router: int, update: Update) -> None:
         if update.load is not None:
-            update.load = replace(update.load, link_bytes_per_s=self._link_rates)
+            update.load = replace(update.load, link_bytes_per_s=self.link_bytes_per_s)
         if (link := self.links.get(router)) is not None:
             link(update)
 

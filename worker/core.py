@@ -209,6 +209,8 @@ class WorkerCore:
         if self._in_flight is None:
             return False
         (step, pending), self._in_flight = self._in_flight, None
+        if self._parts.clock() >= self._next_report_s:
+            self._report(fully=True)  # while the device works, and not in the way of its tokens
         result, tally = pending.result(), self.tally
         accepted = tally.accepted_tokens
         self._committer.commit(step, result, self._parts.clock())
@@ -222,7 +224,7 @@ class WorkerCore:
             )
         tally.steps += 1
         tally.step_s += result.device_s
-        self._report(fully=self._parts.clock() >= self._next_report_s)
+        self._report(fully=False)
         return True
 
     def _report(self, *, fully: bool) -> None:

@@ -81,8 +81,8 @@ class LeaseSettings(Section):
 class TransferSettings(Section):
     backend: str = "UCX"
     """The NIXL backend."""
-    slice_bytes: PositiveInt = 1 << 28
-    """Most bytes in one read. Lease messages are handled between reads."""
+    slice_bytes: PositiveInt | None = None
+    """Most bytes in one read. By default 256 MiB, or what the link carries in 50 ms if more."""
 
 
 class SpeculationSettings(Section):

@@ -15,3 +15,16 @@ def test_streams_are_protected_only_if_a_useful_chunk_fits_beside_them(context_t
     step = Step(streams=24, tokens=24, context_tokens=context_tokens)
     assert sizer.predict_s(step) < 0.015
     assert sizer.protects(step, backlog_tokens=5000) == protected
+
+
+@pytest.mark.parametrize(
+    ("short_step_s", "chunks"),
+    [(0.021, [2048] * 11 + [1472]), (0.030, [8192, 6144, 4096, 2048, 2048, 1472])],
+)
+def test_a_lone_prompt_takes_short_steps_unless_they_are_wasteful(short_step_s, chunks):
+    costs = StepCosts(((2048, short_step_s), (8192, 0.082)), True, 1e-7, 1e-10)
+    sizer, left, taken = ChunkSizer(costs, TargetSettings(), 8192), 24_000, []
+    while left:
+        taken.append(min(left, sizer.budget(1, left)))
+        left -= taken[-1]
+    assert taken == chunks

@@ -39,7 +39,7 @@ def lender(out):
 
 @pytest.fixture
 def reader(out):
-    return ReceiveLeases(out, SETTINGS, slice_blocks=2)
+    return ReceiveLeases(out, SETTINGS, slice_blocks=lambda _: 2)
 
 
 def test_a_renewed_lease_does_not_shield_expired_ones_opened_after_it(lender, out):
@@ -137,7 +137,10 @@ class BothPeers(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.out, self.now = Actions(), 0.0
-        self.lender, self.reader = SendLeases(self.out), ReceiveLeases(self.out, SETTINGS, 1)
+        self.lender, self.reader = (
+            SendLeases(self.out),
+            ReceiveLeases(self.out, SETTINGS, lambda _: 1),
+        )
         self.wire, self.reading, self.reused, self.spoiled, self.settled = [], 0, False, False, 0
         self.reader.expect(1, "p", self.now)
         self.lend()

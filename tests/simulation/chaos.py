@@ -56,6 +56,10 @@ class FaultyNetwork(Network):
         return [self._delay(3 * TTL_S) for _ in range(1 + self._unlucky())]
 
     def read(self, reader, lender, size_bytes):
+        if self._unlucky() and self.random.random() < 0.3:  # reads go on, but heartbeats are lost
+            self.cut_until[frozenset((reader, lender))] = self.timeline.now + 6 * TTL_S
+        if self._cut_for(reader, lender):
+            return 0.9 * TTL_S, True
         read_s = self._delay(4 * TTL_S) + self.random.random() * self.slowest_read_s
         return read_s, not (self._unlucky() and self._unlucky())
 
