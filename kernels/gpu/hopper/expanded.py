@@ -59,9 +59,8 @@ class Expansion:
         ends = sizes.cumsum(0, dtype=torch.int32)
         self.chosen = (sizes > 0) & (ends <= room)
         bases, total = ends - sizes, (ends * self.chosen).max()
-        self._lengths = total * (torch.arange(SPACING.value, device=cache.device) == 0).expand(
-            2, -1
-        )
+        column = torch.arange(SPACING.value, device=cache.device).expand(2, -1)
+        self._lengths = total * (column == 0)  # one queue for the keys, and one for the values
         at = torch.arange(0, room, _PIECE, dtype=torch.int32, device=cache.device)
         owners = torch.searchsorted(ends, at, right=True).clamp_(max=len(ends) - 1)
         self._pieces = torch.stack([rows[owners], at - bases[owners], (starts + counts)[owners]], 1)
