@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from baton.engine.plan import PendingStep, Runner, Segment, StepPlan
 from baton.engine.sequence import Sequence
 from baton.engine.step import fill_row
+from baton.protocol.job import SamplingParams
 
 _NEAR = 2  # a stream with no more tokens than this left to compute is ready to guess from
 
@@ -21,6 +22,7 @@ _NEAR = 2  # a stream with no more tokens than this left to compute is ready to 
 class _Shadow:
     """What the draft runner has of a stream."""
 
+    params: SamplingParams
     computed: int = 0  # committed tokens whose KV it holds
     guessed: list[int] = field(default_factory=list)  # tokens after those, with KV, yet unchecked
     stored: int = 0
@@ -37,7 +39,9 @@ class ModelDrafter:
         """Keep the KV of right guesses, and spend up to one chunk on streams that are behind."""
         plan, budget = StepPlan(), self._step_tokens
         for seq in streams:
-            shadow = self._shadows.setdefault(seq, _Shadow())
+            if (shadow := self._shadows.get(seq)) is None:
+                params = replace(seq.job.params, logprobs=None, prompt_logprobs=None, grammar=None)
+                shadow = self._shadows[seq] = _Shadow(params)
             for guess, token in zip(shadow.guessed, seq.tokens[shadow.computed : -1], strict=False):
                 if guess != token:
                     break
@@ -74,8 +78,7 @@ class ModelDrafter:
 
     def _add(self, plan: StepPlan, seq: Sequence, count: int, samples: int) -> None:
         shadow = self._shadows[seq]
-        params = replace(seq.job.params, logprobs=None, prompt_logprobs=None, grammar=None)
-        row = fill_row(plan, seq, shadow.computed, shadow, params)
+        row = fill_row(plan, seq, shadow.computed, shadow, shadow.params)
         plan.segments.append(Segment(row, shadow.computed, count, samples))
         shadow.computed += count
 

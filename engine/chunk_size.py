@@ -26,6 +26,8 @@ class ChunkSizer:
         self.step_tokens = step_tokens
         self._correction = 1.0  # measured over predicted, for steps that hold prompt tokens
         self._full_rate = step_tokens / costs.seconds(step_tokens)
+        short_rate = _SHORT_TOKENS / costs.seconds(_SHORT_TOKENS)
+        self._short_is_wasteful = short_rate < _SHORT_EFFICIENCY * self._full_rate
         self._least = min(
             size
             for size in (step_tokens, *(size for size, _ in costs.by_tokens))
@@ -43,7 +45,7 @@ class ChunkSizer:
         as when each reads every expert, only the last few of a long prompt are short.
         """
         steps = prompts
-        if _SHORT_TOKENS / self._costs.seconds(_SHORT_TOKENS) < _SHORT_EFFICIENCY * self._full_rate:
+        if self._short_is_wasteful:
             steps = max(prompts, backlog_tokens // 2 // _SHORT_TOKENS)
         return min(self.step_tokens, steps * _SHORT_TOKENS)
 

@@ -88,11 +88,8 @@ class TritonAttention:
         narrow, wide = _tilings(shape, dtype.itemsize, tokens)
         tiled = replace(shape, rows=wide.rows, keys=wide.keys)
         if tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
-            wide, tiled, self._tiles = (
-                _HOPPER,
-                hopper.tiled(shape),
-                hopper.cache_tiles(cache, shape),
-            )
+            wide, tiled = _HOPPER, hopper.tiled(shape)
+            self._tiles = hopper.cache_tiles(cache, shape)
         self._shape = replace(shape, first_stored=tiled.first_stored)
         self._tilings = narrow, wide
         self._shapes = replace(shape, narrow=True, rows=narrow.rows, keys=narrow.keys), tiled

@@ -71,6 +71,6 @@ def prefetch_lines(Lines: tl.tensor) -> None:
 
 
 @triton.jit
-def load_upto(base: tl.tensor, index: tl.tensor, size: tl.constexpr) -> tl.tensor:
+def load_upto(base: tl.tensor, index: tl.tensor, size: tl.tensor) -> tl.tensor:
     """`base[index]` in float32, and zero from `size` on."""
     return tl.load(base + index, index < size, 0.0).to(tl.float32)

@@ -129,8 +129,6 @@ def _add_experts(
     total = load_upto(Out + token * WIDTH, column, WIDTH)
     for choice in tl.static_range(TOP_K):
         row = tl.load(Places + token * TOP_K + choice).to(tl.int64)
-        y = tl.load(Y + row * WIDTH + column, column < tl.where(row < 0, 0, WIDTH), 0.0).to(
-            tl.float32
-        )
+        y = load_upto(Y + row * WIDTH, column, tl.where(row < 0, 0, WIDTH))
         total += y * (tl.load(Shares + token * TOP_K + choice) * scale)
     tl.store(Out + token * WIDTH + column, total, column < WIDTH)

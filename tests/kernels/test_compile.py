@@ -58,7 +58,7 @@ def compile_everything(capability):
         for tokens in (1, 2, 2048):
             attention(tokens)
         latent_attention(192)
-        for tokens in (1, 8, 2048):
+        for tokens in (1, 8, 256, 2048):
             layers(tokens)
         if capability == 90:
             attention(2, dim=256, cached=E4M3, window=1000)

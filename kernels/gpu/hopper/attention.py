@@ -126,7 +126,7 @@ def _fetch(
             _fetch_run(values, turn, Cache, pieces, S.block_size, STRIPS)
             turn += 1
         done += 1
-        index = gl.num_programs(0) + gl.atomic_add(Taken, 1, sem="relaxed")
+        index = rings.next_work(Taken)
     rings.post(mailbox, done, -1)
 
 

@@ -161,7 +161,7 @@ def _fetch(
             _fetch_tile(values, turn, Values, row, head * _SIDE, 2)
             turn += 1
         done += 1
-        index = gl.num_programs(0) + gl.atomic_add(Taken, 1, sem="relaxed")
+        index = rings.next_work(Taken)
     rings.post(mailbox, done, -1)
 
 

@@ -63,12 +63,11 @@ def gated_rows(
     queues: Queues, places: Tensor, rows: int,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """With an FP8 matrix, the input and the result are both rounded as by `quantize`."""
-    width, out_scales = operands(matrix)[0].shape[1] // 2, None
+    width = operands(matrix)[0].shape[1] // 2
+    out, out_scales = x.new_empty(rows, width), None
     if x_scales is not None:
         out_scales = x.new_empty(width // fp8.BLOCK, rows, dtype=torch.float32)
-    _launch(
-        x, x_scales, matrix, activation, queues, places, out := x.new_empty(rows, width), out_scales
-    )
+    _launch(x, x_scales, matrix, activation, queues, places, out, out_scales)
     return out, out_scales
 
 
@@ -88,10 +87,8 @@ def _launch(
         triton.cdiv(out.shape[1], columns),
     )  # fmt: skip
     tile = [SIDE.value, rings.LINE_BYTES // weight.itemsize]
-    weights, outs = (
-        rings.tiles(weight.flatten(0, 1), tile),
-        rings.tiles(out, [ROWS.value, SIDE.value]),
-    )
+    weights = rings.tiles(weight.flatten(0, 1), tile)
+    outs = rings.tiles(out, [ROWS.value, SIDE.value])
     launch(
         _products, (device.gpu().processors,),
         x if activation else rings.tiles(x, tile), x_scales, weights, scales, *queues, places, outs,
@@ -186,7 +183,7 @@ def _fetch(
             hopper.async_copy.mbarrier_arrive(full, increment_count=False)
             turn += 1
         done += 1
-        work = gl.num_programs(0) + gl.atomic_add(Lengths + (1 if GATED else 2), 1, sem="relaxed")
+        work = rings.next_work(Lengths + (1 if GATED else 2))
     rings.post(mailbox, done, -1)
 
 

@@ -100,6 +100,12 @@ def new_mailbox() -> Ring:
 
 
 @gluon.jit
+def next_work(Counter: gl.tensor) -> gl.tensor:
+    """Claim more work. Each program began with its own number, so claims start past those."""
+    return gl.num_programs(0) + gl.atomic_add(Counter, 1, sem="relaxed")
+
+
+@gluon.jit
 def post(mailbox: Ring, turn: gl.tensor, work: gl.tensor) -> None:
     slot, full = claim(mailbox, turn)
     slot.store(single(work))
