@@ -9,10 +9,8 @@ import logging
 import mmap
 import os
 import pickle
-import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -46,12 +44,12 @@ class Followers:
         self._first, self._closing = first, False
         self._children: list[_Child] = []
         if shares:
-            self._folder = tempfile.TemporaryDirectory(prefix="baton-ranks-")
+            self._meeting = os.memfd_create("baton-ranks")  # no kill can leave it behind
         for share in shares:
             (ours, theirs), memory = Pipe(), os.memfd_create("baton-kv")
-            files = theirs.fileno(), memory
+            files = theirs.fileno(), memory, self._meeting
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *map(str, files), self._folder.name],
+                [sys.executable, "-P", "-m", __name__, *map(str, files)],
                 stdin=subprocess.PIPE,
                 pass_fds=files,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -79,7 +77,7 @@ class Followers:
             threading.Thread(target=self._die_with, args=(child,), daemon=True).start()
         if self._children:
             self._tell(None)
-            meet(self._first.share, self._first.device, self._folder.name)
+            meet(self._first.share, self._first.device, self._meeting)
 
     def give_pools(self, blocks: int) -> list[Tensor]:
         pools, block_bytes = [], self._first.runners[0].block_bytes
@@ -111,7 +109,7 @@ class Followers:
                 child.process.kill()
             os.close(child.memory)
         if children:
-            self._folder.cleanup()
+            os.close(self._meeting)
 
     def _tell(self, message: object) -> None:
         data = pickle.dumps(message)
@@ -122,7 +120,6 @@ class Followers:
         status = child.process.wait()
         if not self._closing:
             log.critical("a rank's process ended with status %s, so this worker ends", status)
-            self._folder.cleanup()
             os._exit(1)
 
 
@@ -130,14 +127,14 @@ def _mapped(memory: int, block_bytes: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(memory, 0), dtype=torch.uint8).view(-1, block_bytes)
 
 
-def _follow(pipe: Connection, memory: int, folder: str) -> None:
+def _follow(pipe: Connection, memory: int, meeting: int) -> None:
     spec, settings, share, gpu_share = pipe.recv()
     rank = Rank(spec, settings, share, gpu_share)
     with rank.budget.explain_exhaustion():
         rank.load(progress=lambda text: None)
         pipe.send(None)
         pipe.recv()
-        meet(share, rank.device, folder)
+        meet(share, rank.device, meeting)
         pipe.send(rank.count_blocks())
         (runner,), shared = rank.runners, pipe.recv()
         rank.start(shared[0](*shared[1]) if shared else _mapped(memory, runner.block_bytes))
@@ -147,21 +144,20 @@ def _follow(pipe: Connection, memory: int, folder: str) -> None:
         runner.sample(pipe.recv())
 
 
-def _die_with_parent(folder: str) -> None:
+def _die_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)  # nothing is ever written: it returns when the parent has gone
-    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
-def _main(pipe: Connection, memory: int, folder: str) -> None:
-    threading.Thread(target=_die_with_parent, args=(folder,), daemon=True).start()
+def _main(pipe: Connection, memory: int, meeting: int) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         try:
-            _follow(pipe, memory, folder)
+            _follow(pipe, memory, meeting)
         except UserError as error:
             pipe.send(error)
-    _die_with_parent(folder)
+    _die_with_parent()
 
 
 if __name__ == "__main__":
-    _main(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])
+    _main(Connection(int(sys.argv[1])), *map(int, sys.argv[2:]))

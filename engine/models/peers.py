@@ -9,12 +9,12 @@ from torch import Tensor
 from baton.engine.models.sharding import Share
 
 
-def meet(share: Share, device: torch.device, folder: str) -> None:
-    """Ranks find each other through a file in `folder`, and talk only within their host."""
+def meet(share: Share, device: torch.device, file: int) -> None:
+    """Ranks find each other through an open `file`, and talk only within their host."""
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group(
         "nccl" if device.type == "cuda" else "gloo",
-        init_method=f"file://{folder}/ranks",
+        init_method=f"file:///proc/self/fd/{file}",
         rank=share.rank,
         world_size=share.ranks,
     )

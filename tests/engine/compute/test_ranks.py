@@ -101,9 +101,8 @@ def test_idle_ranks_listen_on_loopback_and_die_together(tmp_path, victim):
         first.stdout.readline()
         ranks = [first, *first.children()]
         assert len(ranks) == 2
-        assert any(tmp_path.glob("baton-ranks-*"))
+        assert not any(tmp_path.glob("baton*"))  # which a kill of both would leave behind
         assert {link.laddr.ip for rank in ranks for link in rank.net_connections()} == {"127.0.0.1"}
         ranks[victim].kill()
         assert first.stdout.read() == b""  # both hold it open, so it ends when both have gone
         assert first.wait() != 0
-    assert not any(tmp_path.glob("baton-ranks-*"))
