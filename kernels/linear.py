@@ -44,7 +44,7 @@ def linear(x: Tensor, layer: Linear, add_to: Tensor | None = None) -> Tensor:
     return _finish(y, None, layer, add_to)
 
 
-def mlp(x: Tensor, gate_up: Linear, down: Linear, add_to: Tensor) -> Tensor:
+def mlp(x: Tensor, gate_up: Linear, down: Linear, add_to: Tensor | None) -> Tensor:
     """A gated layer with a scale of 1, then a plain one with no norm. `add_to` may be `x`."""
     if (y := fused_mlp(x, gate_up, down)) is not None:
         return _finish(y, down.bias, down, add_to)

@@ -2,7 +2,8 @@
 
 A step is two *passes*: the layers over its tokens, then the output layer and the sampler over its
 draws. A pass reads and writes fixed buffers and takes only a size, so a CUDA graph can stand in for
-it. Nothing here waits for the device but `result`.
+it. The layers have a leaner pass for steps of streams alone. Nothing here waits for the device but
+`result`.
 """
 
 from collections.abc import Mapping
@@ -52,6 +53,8 @@ class ModelRunner:
         padded = kernel_device.uses_triton(self.cache)
         draws = -(-max(capacity.samples, _SCORED_AT_ONCE) // 16) * 16
         self.layers = Pass(self._run_layers, token_sizes(capacity.tokens), padded)
+        only_streams = partial(self._run_layers, streams_only=True)
+        self.streams = Pass(only_streams, token_sizes(capacity.rows), padded)
         self.head = Pass(self._run_head, draw_sizes(draws), padded)
         self._rows = Rows(
             capacity.rows, capacity.context_len, capacity.block_size, model.vocab_size, device
@@ -88,7 +91,7 @@ class ModelRunner:
         draws = words[: self._split].reshape(len(_NO_DRAW), -1)
         samples = self._list_samples(segments, ends, draws)
         self._inputs.copy_(staged, non_blocking=True)
-        self.layers(int(ends[-1]))
+        (self.streams if segments[:, 2].max() == 1 else self.layers)(int(ends[-1]))
         scored = {
             index: self._list_scores(plan.segments[index], ends[index], count)
             for index, count in plan.scored.items()
@@ -124,6 +127,8 @@ class ModelRunner:
         """Meet every kernel that a step of any size can launch. Call it before any step."""
         for size in self.layers.distinct_sizes():
             self._run_layers(size, brief=True)
+        for size in self.streams.distinct_sizes():
+            self._run_layers(size, streams_only=True, brief=True)
         for size in self.head.sizes:
             self._run_head(size)
 
@@ -158,8 +163,8 @@ class ModelRunner:
             _Reports(counts, download(self._reports[: len(counts)])) if max(counts) >= 0 else None
         )
 
-    def _run_layers(self, size: int, *, brief: bool = False) -> None:
-        batch = expand(self._segments[:size], self._rows.tokens, size)
+    def _run_layers(self, size: int, *, streams_only: bool = False, brief: bool = False) -> None:
+        batch = expand(self._segments[:size], self._rows.tokens, size, streams_only)
         self.model.forward(batch, self.cache, self._rows.blocks, self._hidden[:size], brief=brief)
 
     def _run_head(self, size: int) -> None:

@@ -44,6 +44,7 @@ def capture_graphs(runners: Sequence[ModelRunner]) -> None:
             model = runner.model
             model.logits(torch.zeros(16, model.architecture.hidden).to(model.device, model.dtype))
             runner.layers.capture(pool, GRAPH_TOKENS)
+            runner.streams.capture(pool, GRAPH_TOKENS)
             runner.head.capture(pool, runner.head.sizes[-1])
     torch.cuda.synchronize()
 

@@ -1,4 +1,4 @@
-"""The parts of a layer. Each adds this rank's part of its output for `x` to `out`."""
+"""The parts of a layer. Each returns this rank's part of its output for `x`, added to any `out`."""
 
 import torch
 from torch import Tensor
@@ -24,8 +24,8 @@ class Attention:
             {"o_proj": hidden}, q, model.output_bias, scale=model.residual_scale
         )
 
-    def __call__(self, x: Tensor, attend: Attend, out: Tensor) -> None:
-        linear(attend(linear(x, self._qkv), self._index, *self._norms), self._output, out)
+    def __call__(self, x: Tensor, attend: Attend, out: Tensor | None) -> Tensor:
+        return linear(attend(linear(x, self._qkv), self._index, *self._norms), self._output, out)
 
 
 class LatentAttention:
@@ -62,10 +62,10 @@ class LatentAttention:
         self._latent = Latent(scope.norm("kv_a_layernorm", shape.kv_rank), keys, values)
         self._output = scope.linear({"o_proj": hidden}, scope.divided(model.heads, shape.value_dim))
 
-    def __call__(self, x: Tensor, attend: Attend, out: Tensor) -> None:
+    def __call__(self, x: Tensor, attend: Attend, out: Tensor | None) -> Tensor:
         q, kv = linear(x, self._input).tensor_split([-self._kv_width], 1)
         q = linear(q, self._queries) if self._queries else q
-        linear(attend_latent(attend, q, kv, self._index, self._latent), self._output, out)
+        return linear(attend_latent(attend, q, kv, self._index, self._latent), self._output, out)
 
 
 class Mlp:
@@ -80,8 +80,8 @@ class Mlp:
             {"down_proj": hidden}, units, model.mlp_bias, scale=model.residual_scale
         )
 
-    def __call__(self, x: Tensor, owners: Tensor, out: Tensor) -> None:
-        mlp(x, self.gate_up, self.down, out)
+    def __call__(self, x: Tensor, owners: Tensor, out: Tensor | None) -> Tensor:
+        return mlp(x, self.gate_up, self.down, out)
 
 
 class SparseMlp:
@@ -112,13 +112,12 @@ class SparseMlp:
         width = shape.shared_width
         self._shared = Mlp(scope.at("shared_experts"), norm, width) if width else None
 
-    def __call__(self, x: Tensor, owners: Tensor, out: Tensor) -> None:
+    def __call__(self, x: Tensor, owners: Tensor, out: Tensor | None) -> Tensor:
+        out = torch.zeros_like(x) if out is None else out
         if self._shared is None:
-            mixture(x, self._experts, owners, out)
-            return
+            return mixture(x, self._experts, owners, out)
         gated = linear(x, self._shared.gate_up)  # first, since `out` may be `x`
-        mixture(x, self._experts, owners, out)
-        linear(gated, self._shared.down, out)
+        return linear(gated, self._shared.down, mixture(x, self._experts, owners, out))
 
 
 def _expert_weights(scope: Scope, held: Span, units: Span) -> tuple[Matrix, Matrix]:

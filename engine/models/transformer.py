@@ -44,12 +44,11 @@ class _Block:
         self._add(x, partial(self._attention, x, attend), self._after_attention)
         self._add(x, partial(self._mlp, x, owners), self._after_mlp)
 
-    def _add(self, x: Tensor, part: Callable[[Tensor], None], norm: Norm | None) -> None:
+    def _add(self, x: Tensor, part: Callable[[Tensor | None], Tensor], norm: Norm | None) -> None:
         if norm is None and self._share.ranks == 1:
             part(x)
             return
-        part(y := torch.zeros_like(x))
-        summed(y, self._share)
+        y = summed(part(None), self._share)
         if norm is None:
             x += y
         else:

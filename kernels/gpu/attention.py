@@ -3,7 +3,8 @@
 A layer launches four kernels. The first rotates the wide tiles' tokens and stores their KV. One
 attention kernel then runs twice, side by side: for wide tiles, and for narrow ones, which rotate
 and store for themselves unless the cache is latent. The last merges tokens whose keys were split.
-In a large step on Hopper, the wide tiles go to `hopper.attention` instead.
+A step of streams alone needs neither of the first two. In a large step on Hopper, the wide tiles go
+to `hopper.attention` instead.
 """
 
 import math
@@ -21,7 +22,6 @@ from baton.kernels.cache import is_latent, row_width
 from baton.kernels.gpu import layout, pages, softmax
 from baton.kernels.gpu.hopper import attention as hopper
 from baton.kernels.gpu.hopper import expanded
-from baton.kernels.gpu.hopper.rings import REGISTERS
 from baton.kernels.gpu.launch import launch, padded, prefetch, release, wait
 from baton.kernels.gpu.pages import Shape, key_page, load_rows, rotate_and_store
 from baton.kernels.gpu.softmax import blocks_at, store_part, store_whole, sweep
@@ -41,9 +41,6 @@ class _Tiling(NamedTuple):
     @property
     def programs(self) -> int:
         return self.resident * device.gpu().processors
-
-
-_HOPPER = _Tiling(0, 0, 4, 1, 1, REGISTERS)  # that kernel chooses its own rows and keys
 
 
 def _shape(cache: Tensor, heads: Heads) -> Shape:
@@ -85,22 +82,22 @@ class TritonAttention:
     ) -> None:
         self._cache, self._table, self._heads = cache, block_table, heads
         shape, tokens = _shape(cache, heads), len(batch.owners)
-        narrow, wide = _tilings(shape, dtype.itemsize, tokens)
-        tiled = replace(shape, rows=wide.rows, keys=wide.keys)
-        if tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
-            wide, tiled = _HOPPER, hopper.tiled(shape)
-            self._tiles = hopper.cache_tiles(cache, shape)
+        self._mixed = tokens > 1 and not batch.streams_only
+        self._tilings = narrow, wide = _tilings(shape, dtype.itemsize, tokens)
+        tiled, programs = replace(shape, rows=wide.rows, keys=wide.keys), wide.programs
+        self._hopper = None
+        if self._mixed and tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
+            self._hopper = hopper.WideAttention(cache, shape)
+            tiled, programs = self._hopper.shape, self._hopper.programs
         self._shape = replace(shape, first_stored=tiled.first_stored)
-        self._tilings = narrow, wide
         self._shapes = replace(shape, narrow=True, rows=narrow.rows, keys=narrow.keys), tiled
-        tile_tokens = tiled.rows // tiled.group
         rules = layout.Rules(
             layout.Cut(1, narrow.keys, narrow.programs, shape.heads // shape.group),
-            layout.Cut(tile_tokens, tiled.keys, wide.programs, shape.heads // tiled.group),
+            layout.Cut(tiled.rows // tiled.group, tiled.keys, programs, shape.heads // tiled.group),
             shape.block_size, shape.window, not shape.tail,
         )  # fmt: skip
         self.expansion, chosen = None, None
-        if expanded.suits(tokens, heads, shape, dtype):
+        if self._mixed and expanded.suits(tokens, heads, shape, dtype):
             self.expansion = expanded.Expansion(batch, cache, block_table, heads, shape, dtype)
             chosen = ~self.expansion.chosen
         self._work = layout.divide(
@@ -118,24 +115,21 @@ class TritonAttention:
         eps = k_norm.eps if k_norm else 0.0
         inputs = (qkv, self._cache, work.tokens, rotary, q_gains, k_gains, eps, layer)
         outputs = (*self._partials, out)
-        if tokens > 1 or shape.tail:
+        if self._mixed or shape.tail:
             heads = shape.heads if shape.tail else shape.heads + 2 * shape.kv_heads
             grid = (tokens, triton.cdiv(heads - shape.first_stored, pages.STORE_HEADS.value))
             launch(
                 pages.store_tokens, grid, *inputs, shape, num_warps=2 if shape.span <= 128 else 4
             )
-        for wide in (1, 0) if tokens > 1 else (0,):
-            tiling, tiled = self._tilings[wide], self._shapes[wide]
+        for wide in (1, 0) if self._mixed else (0,):
             table = (self._table, self._table.stride(0))
             common = (*table, work.items[wide], work.taken[wide], *outputs, scale)
-            kernel = _attend
-            arguments: tuple[object, ...] = (*inputs, *common, int(tokens > 1 and not wide))
-            if tiling is _HOPPER:
-                tiles = (hopper.query_tiles(qkv, tiled), self._tiles)
-                kernel = hopper.attend
-                arguments = (*tiles, work.tokens, rotary, q_gains, eps, layer, *common)
+            if wide and self._hopper:
+                self._hopper(qkv, work.tokens, rotary, q_gains, eps, layer, *common)
+                continue
+            tiling, beside = self._tilings[wide], int(self._mixed and not wide)
             launch(
-                kernel, (tiling.programs,), *arguments, tiled,
+                _attend, (tiling.programs,), *inputs, *common, beside, self._shapes[wide],
                 num_warps=tiling.warps, num_stages=tiling.stages, maxnreg=tiling.registers,
             )  # fmt: skip
         softmax.merge(work, self._partials, out, shape)

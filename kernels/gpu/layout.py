@@ -62,12 +62,14 @@ class Rules:
         return int(max(MAX_PARTS.value, 2 * programs // groups)) * tokens
 
 
-def expand(segments: Tensor, token_table: Tensor, tokens: int) -> tuple[Tensor, ...]:
+def expand(
+    segments: Tensor, token_table: Tensor, tokens: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     ends = segments.new_empty(len(segments))
-    outputs = [segments.new_empty(tokens) for _ in range(3)]
+    ids, positions, owners = outputs = [segments.new_empty(tokens) for _ in range(3)]
     sizes = (len(segments), tokens, segments.stride(0), token_table.stride(0))
     _expand[(triton.cdiv(tokens, 32),)](segments, token_table, ends, *outputs, *sizes)
-    return ends, *outputs
+    return ends, ids, positions, owners
 
 
 def divide(

@@ -9,11 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.gpu.launch import launch, release, wait
-from baton.kernels.gpu.layout import FIELDS, PARTIAL, PARTS, Work
+from baton.kernels.gpu.layout import FIELDS, MAX_PARTS, PARTIAL, PARTS, Work
 from baton.kernels.gpu.pages import Shape, key_page, load_run
 
-_MERGE_HEADS = tl.constexpr(4)  # in a program
-_MERGE_STEP = tl.constexpr(8)  # parts whose loads overlap
 LOWEST = tl.constexpr(-1e30)  # a finite start for a maximum keeps an empty range free of NaN
 
 
@@ -24,12 +22,14 @@ def new_partials(work: Work, shape: Shape) -> tuple[Tensor, Tensor]:
 
 
 def merge(work: Work, partials: tuple[Tensor, Tensor], out: Tensor, shape: Shape) -> None:
-    grid = (min(len(out), 256), triton.cdiv(shape.heads, _MERGE_HEADS.value))
+    # A program's heads, and the parts whose loads overlap. A lone token has the most parts.
+    heads, step = (1, MAX_PARTS.value) if len(out) == 1 else (4, 8)
     # Told that it may use these registers, the assembler issues a step's loads together.
-    registers = min(255, max(64, shape.span // 2))
+    registers = min(255, max(128, shape.span) // min(heads, 2))
     launch(
-        _merge, grid, work.tokens, work.taken, *partials, out, len(out), shape, maxnreg=registers
-    )
+        _merge, (min(len(out), 256), triton.cdiv(shape.heads, heads)),
+        work.tokens, work.taken, *partials, out, len(out), heads, step, shape, maxnreg=registers,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -122,10 +122,10 @@ def store_part(
 @triton.jit(do_not_specialize=["tokens"])
 def _merge(
     Tokens: tl.tensor, Taken: tl.tensor, Partials: tl.tensor, LogTotals: tl.tensor, Out: tl.tensor,
-    tokens: tl.tensor, S: tl.constexpr,
+    tokens: tl.tensor, HEADS: tl.constexpr, STEP: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Weigh a token's parts by their totals. Padding has no parts, and comes to zero."""
-    head = tl.program_id(1) * _MERGE_HEADS + tl.arange(0, _MERGE_HEADS)[:, None]
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     d = tl.arange(0, S.span)[None, :]
     release()
     for base in range(tl.program_id(0), tokens, 32 * tl.num_programs(0)):
@@ -138,12 +138,12 @@ def _merge(
             parts = tl.load(Tokens + token * FIELDS + PARTS)
             partial = tl.load(Tokens + token * FIELDS + PARTIAL)
             wait()
-            top = tl.full([_MERGE_HEADS, 1], LOWEST, tl.float32)
-            total, acc = tl.zeros_like(top), tl.full([_MERGE_HEADS, S.span], 0, tl.float32)
-            for first in range(0, parts, _MERGE_STEP):
+            top = tl.full([HEADS, 1], LOWEST, tl.float32)
+            total, acc = tl.zeros_like(top), tl.full([HEADS, S.span], 0, tl.float32)
+            for first in range(0, parts, STEP):
                 slot = (partial + first) * S.heads + head
                 Logs, Values = LogTotals + slot, Partials + slot * S.dim + d
-                for step in tl.static_range(_MERGE_STEP):
+                for step in tl.static_range(STEP):
                     real = head < tl.where(first + step < parts, S.heads, 0)
                     log = tl.load(Logs + step * S.heads, real, LOWEST)
                     values = tl.load(Values + step * S.heads * S.dim, real & (d < S.dim), 0.0)

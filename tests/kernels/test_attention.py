@@ -29,6 +29,7 @@ class Step:
     norms: bool = True
     rotated: int = 0  # if not 0, the cache is latent and this many of its `dim` columns rotate
     expands: bool = False
+    streams_only: bool = False
 
     def fill(self, twins):
         size, longest = self.block_size, max(start + count for start, count in self.segments)
@@ -61,7 +62,8 @@ class Step:
     def plan(self, put, cache, first_block=0):
         rows = [(row, *segment) for row, segment in enumerate(self.segments)]
         ids = torch.zeros(len(rows), len(self.rotary), dtype=torch.int32)
-        batch = expand(put(torch.tensor(rows, dtype=torch.int32)), put(ids), len(self.qkv))
+        segments = put(torch.tensor(rows, dtype=torch.int32))
+        batch = expand(segments, put(ids), len(self.qkv), self.streams_only)
         widths = (128, 128) if self.expands else None
         heads = Heads(self.heads, self.dim**-0.5, self.rotary.to(cache.device), self.window, widths)
         return plan_attention(
@@ -77,12 +79,12 @@ class Step:
         return out.unflatten(1, (self.heads, -1)), cache[first_block:]
 
 
+UNEVEN = [(5, 1), (63, 1), (64, 1), (900, 1), (0, 0), (130, 1), (1, 1), (9, 1)]
 STEPS = {
     "first token": Step([(0, 1)]),
     "one stream, split": Step([(700, 1)]),
-    "uneven streams": Step(
-        [(5, 1), (63, 1), (64, 1), (900, 1), (0, 0), (130, 1), (1, 1), (9, 1)], 3
-    ),
+    "uneven streams": Step(UNEVEN, 3),
+    "streams alone": Step(UNEVEN, 3, streams_only=True),
     "prompt": Step([(0, 150)], 2),
     "decode, draft and chunk": Step([(300, 1), (500, 4), (127, 70)], 1),
     "parts that some tokens cannot see": Step([(1010, 30)], heads=2, kv_heads=1),
@@ -95,6 +97,7 @@ STEPS = {
     "many heads to one": Step([(70, 1), (60, 3)], heads=34, kv_heads=1, dim=16),
     "latent": Step([(300, 1), (0, 1), (200, 7), (0, 9)], 1, 16, 1, dim=80, rotated=16),
     "latent, one stream": Step([(300, 1)], heads=20, kv_heads=1, dim=28, block_size=8, rotated=4),
+    "latent streams alone": Step(UNEVEN[:3], 1, 4, 1, dim=80, rotated=16, streams_only=True),
     "only padding": Step([(1, 0)], 2),
 }
 
@@ -128,6 +131,14 @@ def test_the_kernel_for_large_steps_matches(name, monkeypatch):
 def test_a_full_size_mixed_step_matches(twins, chunk):
     streams = [(start, 1) for start in (150, 600, 900, 2600, 9000, *range(60, 100))]
     step = Step([*streams, (3000, 5), (1500, chunk)], 7, heads=32, kv_heads=4, dim=128)
+    twins.check(step.fill(twins).run, slack=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "window"), [(128, None), (256, 300)])
+def test_more_streams_than_programs_match(twins, dim, window):
+    streams = [(start, 1) for start in (9000, *range(0, 600, 3))]
+    step = Step(streams, 7, heads=16, kv_heads=4, dim=dim, window=window, streams_only=True)
     twins.check(step.fill(twins).run, slack=2)
 
 

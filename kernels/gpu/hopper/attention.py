@@ -15,12 +15,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton.kernels import device
 from baton.kernels.gpu.hopper import rings
 from baton.kernels.gpu.hopper.rings import ROWS, Ring, copy_in, free, take, view
-from baton.kernels.gpu.launch import prefetch_lines, release, wait
+from baton.kernels.gpu.launch import launch, prefetch_lines, release, wait
 from baton.kernels.gpu.layout import read_item
 from baton.kernels.gpu.pages import Shape, key_page
 from baton.kernels.gpu.softmax import LOWEST, finish, store_part, store_whole, weigh
@@ -35,34 +34,35 @@ def suits(cache: Tensor, shape: Shape) -> bool:
     return device.gpu().capability == 90 and plain and reachable
 
 
-def tiled(shape: Shape) -> Shape:
-    """Heads of up to 128 leave registers for longer runs, and to hold and rotate the queries."""
-    small = shape.dim <= 128
-    return replace(
-        shape,
-        rows=2 * ROWS.value,
-        keys=_PIECE.value * (2 if small else 1),
-        group=math.gcd(shape.group, 16),  # the copy engine takes only powers of two
-        first_stored=shape.heads if small else 0,
-    )
+class WideAttention:
+    def __init__(self, cache: Tensor, shape: Shape) -> None:
+        small = shape.dim <= 128  # which leaves registers for longer runs, and to rotate queries
+        self.programs = device.gpu().processors
+        self.shape = replace(
+            shape,
+            rows=2 * ROWS.value,
+            keys=_PIECE.value * (2 if small else 1),
+            group=math.gcd(shape.group, 16),  # the copy engine takes only powers of two
+            first_stored=shape.heads if small else 0,
+        )
+        # Entry [r, i] is row r + i of the cache. So a copy from [r - n, n] is the piece at r with
+        # its last n rows out of bounds, and zero.
+        pieces = cache.view(-1, shape.dim).unfold(0, _PIECE.value, 1).mT
+        self._cache = rings.tiles(pieces, [1, _PIECE.value, LINE.value])
 
-
-def query_tiles(qkv: Tensor, shape: Shape) -> TensorDescriptor:
-    tile = [shape.rows // shape.group, shape.group, LINE.value]
-    return rings.tiles(qkv.unflatten(1, (-1, shape.dim)), tile)
-
-
-def cache_tiles(cache: Tensor, shape: Shape) -> TensorDescriptor:
-    """Entry [r, i] is row r + i of the cache.
-
-    So a copy from [r - n, n] is the piece at r with its last n rows out of bounds, and zero.
-    """
-    pieces = cache.view(-1, shape.dim).unfold(0, _PIECE.value, 1).mT
-    return rings.tiles(pieces, [1, _PIECE.value, LINE.value])
+    def __call__(self, qkv: Tensor, *arguments: object) -> None:
+        """`arguments` are the kernel's, from `Tokens` to `scale`."""
+        shape = self.shape
+        tile = [shape.rows // shape.group, shape.group, LINE.value]
+        queries = rings.tiles(qkv.unflatten(1, (-1, shape.dim)), tile)
+        launch(
+            _attend, (self.programs,), queries, self._cache, *arguments, shape,
+            num_stages=1, maxnreg=rings.REGISTERS,
+        )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["layer", "table_stride"])
-def attend(
+def _attend(
     Queries: gl.tensor, Cache: gl.tensor, Tokens: gl.tensor, Rotary: gl.tensor, Gains: gl.tensor,
     eps: gl.tensor, layer: gl.tensor, Table: gl.tensor, table_stride: gl.tensor, Items: gl.tensor,
     Taken: gl.tensor, Partials: gl.tensor, LogTotals: gl.tensor, Out: gl.tensor, scale: gl.tensor,
