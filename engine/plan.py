@@ -91,6 +91,9 @@ class StepCosts:
     padded: bool
     context_token_s: float  # for each token of KV that a one-token segment reads
     pair_s: float  # for each (query, key) pair of a longer segment
+    # Steps of up to this many tokens attend with another kernel, at its own cost.
+    small_tokens: int = 0
+    small_pair_s: float = 0.0
 
     def seconds(self, tokens: int, context_tokens: int = 0, pairs: int = 0) -> float:
         index = bisect_left(self.by_tokens, (tokens,))
@@ -100,7 +103,8 @@ class StepCosts:
         elif index and not self.padded:
             below, below_s = self.by_tokens[index - 1]
             seconds = below_s + (seconds - below_s) * (tokens - below) / (size - below)
-        return seconds + self.context_token_s * context_tokens + self.pair_s * pairs
+        pair_s = self.small_pair_s if tokens <= self.small_tokens else self.pair_s
+        return seconds + self.context_token_s * context_tokens + pair_s * pairs
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

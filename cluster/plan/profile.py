@@ -36,8 +36,8 @@ class Profile(_Versioned, frozen=True, kw_only=True, forbid_unknown_fields=True)
         for name, value in values.items():
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, not {value}")
-        if min(it.host_blocks, costs.context_token_s, costs.pair_s) < 0:
-            raise ValueError("host_blocks, context_token_s and pair_s must be at least 0")
+        if min(it.host_blocks, costs.context_token_s, costs.pair_s, costs.small_pair_s) < 0:
+            raise ValueError("host_blocks and the costs of attention must be at least 0")
 
 
 def read_profile(path: Path) -> Profile:

@@ -7,6 +7,7 @@ import numpy as np
 from baton.engine.compute.passes import GRAPH_TOKENS
 from baton.engine.compute.runner import ModelRunner
 from baton.engine.plan import RowSetup, RowWrite, Runner, Segment, StepCosts, StepPlan
+from baton.kernels.gpu.attention import SMALL_TOKENS
 from baton.protocol.job import SamplingParams
 
 _LEAST_S = 1e-13  # a rate that noise has hidden must still be positive
@@ -52,8 +53,14 @@ def measure_costs(runner: Runner, local: ModelRunner) -> StepCosts:
         return max((late - early) / max(1, segments * count * (far - far // 4)), _LEAST_S)
 
     chunk = max(1, min(capacity.tokens, context // 16))
+    small = SMALL_TOKENS if chunk > SMALL_TOKENS else 0
     return StepCosts(
-        tuple(by_tokens), local.layers.padded, attention_s(rows, 1), attention_s(1, chunk)
+        tuple(by_tokens),
+        local.layers.padded,
+        context_token_s=attention_s(rows, 1),
+        pair_s=attention_s(1, chunk),
+        small_tokens=small,
+        small_pair_s=attention_s(1, small) if small else 0.0,
     )
 
 

@@ -27,7 +27,7 @@ from baton.kernels.gpu.pages import Shape, key_page, load_rows, rotate_and_store
 from baton.kernels.gpu.softmax import blocks_at, store_part, store_whole, sweep
 from baton.kernels.weights import Heads, Norm
 
-_MIXED_TOKENS = 512  # up to this size, a step leaves room for streams beside a chunk of prompt
+SMALL_TOKENS = 320  # up to this size, a step leaves room for streams beside a chunk of prompt
 
 
 class _Tiling(NamedTuple):
@@ -86,7 +86,7 @@ class TritonAttention:
         self._tilings = narrow, wide = _tilings(shape, dtype.itemsize, tokens)
         tiled, programs = replace(shape, rows=wide.rows, keys=wide.keys), wide.programs
         self._hopper = None
-        if self._mixed and tokens > _MIXED_TOKENS and hopper.suits(cache, shape):
+        if self._mixed and tokens > SMALL_TOKENS and hopper.suits(cache, shape):
             self._hopper = hopper.WideAttention(cache, shape)
             tiled, programs = self._hopper.shape, self._hopper.programs
         self._shape = replace(shape, first_stored=tiled.first_stored)

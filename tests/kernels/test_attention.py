@@ -121,7 +121,7 @@ LONG = {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", LONG)
 def test_the_kernel_for_large_steps_matches(name, monkeypatch):
-    monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", 1)
+    monkeypatch.setattr("baton.kernels.gpu.attention.SMALL_TOKENS", 1)
     twins = Twins(torch.bfloat16)
     twins.check(LONG[name].fill(twins).run, slack=2)
 
@@ -224,9 +224,9 @@ def test_expanded_chunks_match_beside_those_that_stay_compressed(block_size, roo
     twins.check(compute, slack=2)
 
 
-@pytest.mark.parametrize("mixed_tokens", [pytest.param(1, marks=pytest.mark.gpu), 1024])
-def test_attention_reaches_blocks_past_two_to_the_31(twins, mixed_tokens, monkeypatch):
-    monkeypatch.setattr("baton.kernels.gpu.attention._MIXED_TOKENS", mixed_tokens)
+@pytest.mark.parametrize("small_tokens", [pytest.param(1, marks=pytest.mark.gpu), 1024])
+def test_attention_reaches_blocks_past_two_to_the_31(twins, small_tokens, monkeypatch):
+    monkeypatch.setattr("baton.kernels.gpu.attention.SMALL_TOKENS", small_tokens)
     step = Step([(200, 1), (130, 20)]).fill(twins)
     first = 2**31 // step.cache[0].numel()
     # Pages that nothing touches take no memory.
