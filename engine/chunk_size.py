@@ -12,7 +12,7 @@ from baton.engine.plan import StepCosts, attended_pairs
 from baton.engine.step import Step
 from baton.protocol.settings.worker import TargetSettings
 
-_GAP_SHARE = 0.88  # the rest is left for error in the prediction and jitter on the way out
+_GAP_SHARE = 0.8  # the rest is for error in the prediction, and a slow host's jitter on the way out
 _LEAST_EFFICIENCY = 0.2  # of the full prefill rate; smaller chunks would starve the queue
 _SHORT_TOKENS = 2048
 _SHORT_EFFICIENCY = 0.9  # of the full prefill rate; short steps below it are wasteful

@@ -32,6 +32,6 @@ def test_a_lone_prompt_takes_short_steps_unless_they_are_wasteful(short_step_s, 
 
 @pytest.mark.parametrize(("start", "count"), [(4000, 496), (20_000, 74), (40_000, 37)])
 def test_a_chunk_is_priced_by_the_kernel_that_its_step_takes(start, count):
-    costs = StepCosts(((512, 0.0102), (8192, 0.2)), True, 0, 1e-9, 320, 2e-9)
+    costs = StepCosts(((512, 0.009), (8192, 0.2)), True, 0, 1e-9, 320, 2e-9)
     sizer = ChunkSizer(costs, TargetSettings(gap_s=0.015), 8192)
     assert sizer.room(Step(streams=16, tokens=16), start, 8192) == count
