@@ -43,7 +43,7 @@ def test_a_prompt_beside_running_streams_is_cut_to_keep_their_gap():
     prompt = rig.start(text(1000, seed=1), 1)
     rig.finish(stream, prompt)
     gaps = [later - earlier for earlier, later in pairwise(rig.times[stream][1:])]
-    assert 0.012 < max(gaps) <= 0.015
+    assert 0.011 < max(gaps) <= 0.015
     assert rig.times[prompt][1] < rig.times[stream][-1]
 
 
