@@ -14,6 +14,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton.decode_worker.ngram_drafter import NgramDrafter
+from baton.decode_worker.scheduler import DecodeScheduler
 from baton.decode_worker.speculation import Speculation
 from baton.engine.commit import Committer
 from baton.engine.roster import Roster
@@ -100,11 +101,24 @@ def always_speculate(monkeypatch):
     monkeypatch.setattr(Speculation, "observe", lambda self, *_: setattr(self, "_plain_s", 1.0))
 
 
+def decode_once_crowded(monkeypatch):
+    """Streams wait until they fill most of the pool. Otherwise fast ones might never run short."""
+    schedule = DecodeScheduler.schedule
+
+    def held(self, step):
+        if self._memory.pool.available < len(self) + 8:  # admission leaves each a spare block
+            monkeypatch.setattr(DecodeScheduler, "schedule", schedule)
+            schedule(self, step)
+
+    monkeypatch.setattr(DecodeScheduler, "schedule", held)
+
+
 @pytest.mark.parametrize(("method", "overlap"), [("off", False), ("off", True), ("draft", True)])
 def test_hand_off_preemption_prefix_hits_and_failover_change_nothing(
     method, overlap, reference, checkpoint, tmp_path, monkeypatch
 ):
     always_speculate(monkeypatch)
+    decode_once_crowded(monkeypatch)
     speculation = {"method": method}
     if method == "draft":  # the same weights under other RoPE settings: often right, often not
         draft = save_checkpoint(
