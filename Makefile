@@ -9,8 +9,10 @@ run: install  ## start a local cluster, print one completion, and keep serving
 		--demo "$$PROMPT" $(ARGS)
 export PROMPT
 
+# An end-to-end test has several processes of its own, so those run one at a time.
 test: install
-	$(BIN)/pytest -q -rs $(ARGS)
+	$(BIN)/pytest -q -rs -n 2 --dist loadfile tests
+	$(BIN)/pytest -q -rs e2e
 
 lint: install
 	$(BIN)/ruff check
