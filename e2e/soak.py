@@ -24,6 +24,8 @@ SETTINGS = TINY | {
     "lease.ttl_s": 2,
     "health.max_backoff_s": 1,
 }
+# oneDNN keeps about 2 MB for each size of step that it has met, which would look like a leak.
+NO_KERNEL_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "0", "LRU_CACHE_CAPACITY": "1"}
 WARM_UP_S = 45  # of a process's life, before its memory is judged
 GROWTH_LIMIT_MB = 16
 
@@ -56,7 +58,7 @@ def soak(model, minutes, seed):
     def keep(case):
         return random.randrange(case.max_tokens) if random.random() < 0.2 else None
 
-    with Cluster(model, SETTINGS) as cluster:
+    with Cluster(model, SETTINGS, env=NO_KERNEL_CACHE) as cluster:
         end = time.monotonic() + minutes * 60
         with Traffic(cluster, same_as_now(cluster), keep=keep) as traffic:
             while (left_s := end - time.monotonic()) > 0:
