@@ -1,5 +1,6 @@
 """A profile: what a running cluster has measured of one worker and of its links."""
 
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
 
@@ -36,8 +37,9 @@ class Profile(_Versioned, frozen=True, kw_only=True, forbid_unknown_fields=True)
         for name, value in values.items():
             if value is not None and value <= 0:
                 raise ValueError(f"{name} must be above 0, not {value}")
-        if min(it.host_blocks, costs.context_token_s, costs.pair_s, costs.small_pair_s) < 0:
-            raise ValueError("host_blocks and the costs of attention must be at least 0")
+        for name, value in {**asdict(costs), "host_blocks": it.host_blocks}.items():
+            if name != "by_tokens" and value < 0:
+                raise ValueError(f"{name} must be at least 0, not {value}")
 
 
 def read_profile(path: Path) -> Profile:

@@ -129,6 +129,8 @@ def test_requests_that_no_worker_holds_are_left_out_and_counted(plan, trace):
         ("fixed", {"version": 2, "hardware": None}, "version is 2"),
         ("fixed", {"hardware": HARDWARE | {"rows": 0}}, "rows must be above 0"),
         ("fixed", {"hardware": HARDWARE | {"costs": COSTS | {"by_tokens": []}}}, "by_tokens"),
+        ("fixed", {"hardware": HARDWARE | {"costs": COSTS | {"pair_s": -1}}}, "pair_s must be at"),
+        ("fixed", {"hardware": HARDWARE | {"host_blocks": -1}}, "host_blocks must be at least 0"),
     ],
 )
 def test_what_cannot_be_planned_is_refused_with_the_reason(plan, text, changes, cause):
