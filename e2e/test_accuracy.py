@@ -102,6 +102,8 @@ def test_bfloat16_logprobs_are_as_close_to_float32_as_transformers_own(family, t
         )
         errors["ours"].append(ours - truth)
         errors["transformers"].append(theirs - truth)
-    ours, theirs = (torch.cat(each).abs().mean().item() for each in errors.values())
-    print(f"{family}: mean logprob error {ours:.4f}, and transformers in bfloat16 {theirs:.4f}")
-    assert ours <= 2 * theirs
+    by_prompt = [torch.stack(each).abs().mean((1, 2)) for each in errors.values()]
+    for summary in (torch.mean, torch.max):  # one wrong reply can hide in the mean
+        ours, theirs = map(summary, by_prompt)
+        print(f"{family}: {summary.__name__} error {ours:.4f}, and transformers' {theirs:.4f}")
+        assert ours <= 2 * theirs

@@ -1,3 +1,4 @@
+import random
 from dataclasses import dataclass
 
 import pytest
@@ -30,6 +31,7 @@ class Step:
     rotated: int = 0  # if not 0, the cache is latent and this many of its `dim` columns rotate
     expands: bool = False
     streams_only: bool = False
+    layer: int = 1
 
     def fill(self, twins):
         size, longest = self.block_size, max(start + count for start, count in self.segments)
@@ -48,7 +50,7 @@ class Step:
                 self.table[row, index] = free.pop()
             old = seen[seen < start]
             values = twins.randn(len(old), self.kv_heads, planes, self.dim)
-            self.cache[self.table[row, old // size], :, 1, :, old % size] = values
+            self.cache[self.table[row, old // size], :, self.layer, :, old % size] = values
         tokens = sum(count for _, count in self.segments)
         self.qkv = twins.randn(
             tokens + self.padding, (self.heads + planes * self.kv_heads) * self.dim
@@ -75,7 +77,7 @@ class Step:
         attend = self.plan(put, cache, first_block)
         q_norm, k_norm = (Norm(put(gain[0]), 0.1) if self.norms else None for gain in self.gains)
         for _ in range(2 if len(self.segments) > 4 else 1):  # a plan serves layer after layer
-            out = attend(put(self.qkv), 1, None if self.rotated else q_norm, k_norm)
+            out = attend(put(self.qkv), self.layer, None if self.rotated else q_norm, k_norm)
         return out.unflatten(1, (self.heads, -1)), cache[first_block:]
 
 
@@ -98,6 +100,8 @@ STEPS = {
     "latent": Step([(300, 1), (0, 1), (200, 7), (0, 9)], 1, 16, 1, dim=80, rotated=16),
     "latent, one stream": Step([(300, 1)], heads=20, kv_heads=1, dim=28, block_size=8, rotated=4),
     "latent streams alone": Step(UNEVEN[:3], 1, 4, 1, dim=80, rotated=16, streams_only=True),
+    "the first page of the cache": Step([(2, 5)], layer=0),
+    "the last page of the cache": Step([(2, 5)], layer=LAYERS - 1),
     "only padding": Step([(1, 0)], 2),
 }
 
@@ -124,6 +128,21 @@ def test_the_kernel_for_large_steps_matches(name, monkeypatch):
     monkeypatch.setattr("baton.kernels.gpu.attention.SMALL_TOKENS", 1)
     twins = Twins(torch.bfloat16)
     twins.check(LONG[name].fill(twins).run, slack=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("small_tokens", [1, 1024])
+@pytest.mark.parametrize(("dim", "window"), [(64, None), (128, None), (128, 90), (256, 90)])
+def test_random_steps_in_a_small_cache_match(dim, window, small_tokens, monkeypatch):
+    """With so few blocks, each kind of tile soon meets both ends of the cache."""
+    monkeypatch.setattr("baton.kernels.gpu.attention.SMALL_TOKENS", small_tokens)
+    twins, choose = Twins(torch.bfloat16), random.Random(0).choice
+    torch.manual_seed(0)
+    sizes = (1, 2, 31, 63, 64, 65, 127, 128, 200)
+    for _ in range(100):
+        segments = [(choose(sizes) - 1, choose(sizes)) for _ in range(choose((1, 2, 3)))]
+        step = Step(segments, choose((1, 5)), dim=dim, window=window, layer=choose(range(LAYERS)))
+        twins.check(step.fill(twins).run, slack=3)
 
 
 @pytest.mark.gpu

@@ -122,8 +122,8 @@ def _fetch(
             pieces = gl.tuple([_locate(Row, kv_head, layer, start, end, lead, S)])
             if S.keys > _PIECE:
                 pieces += (_locate(Row, kv_head, layer, start + _PIECE, end, lead, S),)
-            _fetch_run(keys, turn, Cache, pieces, 0, STRIPS)
-            _fetch_run(values, turn, Cache, pieces, S.block_size, STRIPS)
+            _fetch_run(keys, turn, Cache, pieces, 0, S)
+            _fetch_run(values, turn, Cache, pieces, 1, S)
             turn += 1
         done += 1
         index = rings.next_work(Taken)
@@ -135,7 +135,7 @@ def _locate(
     Row: gl.tensor, kv_head: gl.tensor, layer: gl.tensor, start: gl.tensor, end: gl.tensor,
     lead: gl.tensor, S: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
-    """A piece's first row in the cache, and how many of its last rows to read as zero."""
+    """A piece's first row of keys in the cache, and how many of its last rows no token sees."""
     unused = gl.minimum(gl.maximum(start + _PIECE - end, 0), _PIECE)
     if S.window is not None:  # blocks before the window may be gone
         unused = gl.where(start + _PIECE <= lead - S.window + 1, _PIECE, unused)
@@ -145,16 +145,21 @@ def _locate(
 
 @gluon.jit
 def _fetch_run(
-    ring: Ring, turn: gl.tensor, Cache: gl.tensor, pieces: gl.tuple, offset: gl.tensor,
-    STRIPS: gl.constexpr,
+    ring: Ring, turn: gl.tensor, Cache: gl.tensor, pieces: gl.tuple, VALUES: gl.constexpr,
+    S: gl.constexpr,
 ) -> None:  # fmt: skip
+    """Unused values must read as zero, since they may be NaN. Unused keys' scores are masked.
+
+    Keys must not be shifted: the first page has no rows before it, and would all read as zero.
+    """
     PIECES: gl.constexpr = len(pieces)
+    STRIPS: gl.constexpr = S.dim // LINE
     slot, full = rings.claim(ring, turn)
     mbarrier.expect(full, PIECES * STRIPS * Cache.block_type.nbytes)
     parts = view(slot, Cache.dtype, [PIECES * STRIPS, 1, _PIECE, LINE], Cache.layout)
     for part in gl.static_range(PIECES * STRIPS):
         row, unused = pieces[part % PIECES]
-        corner = [row + offset - unused, unused, part // PIECES * LINE]
+        corner = [row + VALUES * (S.block_size - unused), VALUES * unused, part // PIECES * LINE]
         copy_in(Cache, corner, full, parts.index(part))
 
 
